@@ -1,0 +1,1 @@
+"""One array, cut into blocks along an axis: the source and sink of `map_blocks`."""

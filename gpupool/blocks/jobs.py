@@ -1,0 +1,102 @@
+"""`map_blocks` and `map_reduce` as jobs: rows that are read when they are sent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpupool.blocks.assemble import Assembly
+from gpupool.blocks.split import Split
+from gpupool.coordinator.model import Job, Row, Sink
+from gpupool.errors import locate
+from gpupool.jobs.gather import Gather
+from gpupool.jobs.intake import Engine, Intake, Settings
+from gpupool.jobs.progress import Progress
+from gpupool.jobs.stream import Stream, Window
+from gpupool.tasks.task import explained
+from gpupool.transport.messages import Block
+from gpupool.transport.parcels import Parcel, pack_call
+
+
+class _Blocks:
+    """The source of a job's rows."""
+
+    def __init__(self, split: Split, assembly: Assembly | None) -> None:
+        self._split, self._assembly = split, assembly
+
+    def rows(self, engine: Engine, fn: Any, settings: Settings, sink: Sink) -> Iterator[Row]:
+        split = self._split
+        intake = Intake(engine, fn, settings, sink, source=self)
+        self._any_order = intake.any_order
+
+        @functools.cache
+        def measure(rows: int, whole: bool) -> tuple[Job, int]:
+            outline = split.outline(rows, whole)
+            parcel = self._pack(outline)
+            return intake.job_for(outline, None, parcel.leaves), parcel.nbytes
+
+        for index in range(split.count):
+            start, stop = split.given(index)
+            job, nbytes = measure(stop - start, start >= 0 and stop <= split.length)
+            yield Row(job, None, nbytes, index)
+
+    def _pack(self, arguments: Sequence[Any]) -> Parcel:
+        with explained("an argument"):
+            return pack_call(arguments, None, self._any_order)
+
+    def parcel(self, row: Row) -> Parcel:
+        assert row.index is not None
+        return self._pack(self._split.read(row.index))
+
+    def block(self, row: Row, direct: bool) -> Block:
+        assert row.index is not None
+        start, stop = self._split.given(row.index)
+        targets = self._assembly.targets(row.index) if self._assembly and direct else []
+        return Block(slice(start, stop), self._split.kept(row.index)[0] - start, targets)
+
+
+class _Assembler(Gather):
+    borrows = True
+
+    def __init__(self, engine: Engine, assembly: Assembly) -> None:
+        super().__init__(engine.coordinator)
+        self._assembly = assembly
+
+    def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
+        for row, value in zip(rows, values, strict=True):
+            assert row.index is not None
+            try:
+                if self.error is None:
+                    self.coordinator.threads.copy_all(self._assembly.place(row.index, value))
+            except BaseException as error:
+                self.fail(row, locate(error, row.index, None))
+            else:
+                self.discard(row)
+
+
+def map_blocks(
+    engine: Engine, settings: Settings, fn: Any, split: Split, out: Any, progress: Progress
+) -> Any:
+    assembly = Assembly(split, out)
+    sink = _Assembler(engine, assembly)
+    sink.run(_Blocks(split, assembly).rows(engine, fn, settings, sink), split.count, progress)
+    return assembly.result
+
+
+def map_reduce(
+    engine: Engine,
+    settings: Settings,
+    fn: Any,
+    split: Split,
+    combine: Callable[[Any, Any], Any],
+    progress: Progress,
+) -> Any:
+    window = Window(engine.coordinator, ordered=True, keep_errors=False)
+    window.feed(_Blocks(split, None).rows(engine, fn, settings, window), finite=True)
+    results: Stream[Any] = Stream(window, engine, split.count, progress)
+    try:
+        with engine.coordinator.held():
+            return functools.reduce(combine, results)
+    finally:
+        results.close()

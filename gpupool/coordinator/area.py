@@ -1,0 +1,46 @@
+"""Bookkeeping for one worker's staging area."""
+
+from __future__ import annotations
+
+import bisect
+from typing import NamedTuple
+
+from gpupool.transport.tables import round_up
+
+PAGE = 4096
+
+
+class Area:
+    """First fit, so that a light load keeps to the same few pages."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.gaps = [(0, size)]  # (start, stop), in order
+
+    def take(self, size: int) -> Region | None:
+        size = round_up(max(size, 1), PAGE)
+        for position, (start, stop) in enumerate(self.gaps):
+            if stop - start >= size:
+                self.gaps[position : position + 1] = [(start + size, stop)] * (stop - start > size)
+                return Region(self, start, size)
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        first = last = bisect.bisect(self.gaps, (start, stop))
+        if first and self.gaps[first - 1][1] == start:
+            first -= 1
+            start = self.gaps[first][0]
+        if last < len(self.gaps) and self.gaps[last][0] == stop:
+            stop = self.gaps[last][1]
+            last += 1
+        self.gaps[first:last] = [(start, stop)]
+
+
+class Region(NamedTuple):
+    area: Area | None  # None: the chunk has a segment of its own
+    start: int
+    size: int
+
+    def free(self) -> None:
+        if self.area:
+            self.area.give_back(self.start, self.start + self.size)

@@ -1,0 +1,396 @@
+"""The coordinator's thread. It alone touches the sockets and the scheduler; others post to it.
+
+    caller --post--> inbox --> scheduler --actions--> copy threads, workers, sinks
+                       ^                                   |        |
+                       '------------- post ----------------'     ZeroMQ
+
+It runs no user code, and Ctrl-C never lands in it, so its state is always whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpupool import linux
+from gpupool.coordinator import staging
+from gpupool.coordinator.area import Area
+from gpupool.coordinator.budget import Budget
+from gpupool.coordinator.link import Link
+from gpupool.coordinator.model import (
+    Action,
+    Chunk,
+    Deliver,
+    Discard,
+    Fail,
+    Loss,
+    Recall,
+    Release,
+    Replace,
+    Row,
+    Send,
+    Stage,
+)
+from gpupool.coordinator.record import Record
+from gpupool.coordinator.relay import Relay
+from gpupool.coordinator.scheduler import Scheduler, Worker
+from gpupool.coordinator.supervisor import Config, Supervisor
+from gpupool.errors import CrashError, HangError, PoolClosedError, locate
+from gpupool.transport.copying import Threads
+from gpupool.transport.messages import SPIN_SECONDS, Answer, Freed, decode
+from gpupool.transport.process import Child
+
+_TICK = 0.025
+_LONGEST_TICK = 0.1  # a longer gap means that the caller was suspended
+_QUIET_SECONDS = 1.0
+_JOIN_SECONDS = 2.0
+_COPY_THREADS = 16
+
+
+class Coordinator:
+    def __init__(self, config: Config, children: dict[int, Child], record: Record) -> None:
+        self.config, self.record = config, record
+        copiers = max(2, min(_COPY_THREADS, linux.cores()))
+        workers = [
+            Worker(
+                index,
+                d.index,
+                f"{d.name} {d.platform}",
+                d.kind == "gpu",
+                Area(config.staging_bytes),
+            )
+            for index, d in enumerate(config.devices)
+        ]
+        # Half of the limit is for staging, and half for snapshots and unread results.
+        half = config.memory_limit // 2
+        self.scheduler = Scheduler(workers, half, max(3, copiers), config.max_tasks)
+        self.budget = Budget(half)
+        self.threads = Threads("gpupool-copy", copiers)
+        self.callbacks = Threads("gpupool-callback", 1)
+        self.relay = Relay()
+        self.supervisor = Supervisor(self, config)
+        self.finished = threading.Event()
+
+        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._lock = threading.RLock()  # a finalizer may post while its thread holds this
+        self._holds: set[object] = set()
+        self._asleep = self._closing = self._terminating = self._stopped = False
+        self._pid = os.getpid()
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], bool]] = {}
+        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.watch(self._wake, lambda: bool(os.eventfd_read(self._wake)))
+        self.watch(self.supervisor.channel.fd, lambda: True)
+        self._thread = threading.Thread(
+            None, self._run, "gpupool-coordinator", [children], daemon=True
+        )
+        self._thread.start()
+
+    # For any thread
+
+    def post(self, function: Callable[..., object], *args: Any) -> bool:
+        """Have the coordinator's thread call this. False if it has stopped."""
+        if os.getpid() != self._pid:
+            return False
+        with self._lock:
+            if self._stopped:
+                return False
+            self._inbox.append((function, args))
+            if self._asleep:
+                os.eventfd_write(self._wake, 1)
+        return True
+
+    def add(self, rows: Sequence[Row]) -> None:
+        held = sum([row.held for row in rows])
+        with self._lock:
+            if not self.post(self.scheduler.rows_added, rows):
+                raise PoolClosedError("the pool has been closed.")
+            if held:
+                self.budget.change(unfinished=held)
+
+    def cancel(self, rows: Sequence[Row], abort: bool = False) -> None:
+        self.post(self.scheduler.rows_cancelled, rows, abort, time.monotonic())
+
+    def hold(self) -> Callable[[], None]:
+        """Keep `close` waiting until the function that this returns is called."""
+        token = object()
+        self._holds.add(token)
+
+        def release() -> None:
+            self._holds.discard(token)
+            if self._closing:
+                self.post(int)
+
+        return release
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        release = self.hold()
+        try:
+            yield
+        finally:
+            release()
+
+    def close(self, terminate: bool = False) -> None:
+        """Stop once all work has ended, or with `terminate` at once. Does not wait."""
+        self._closing = True
+        self._terminating |= terminate
+        self.post(int)
+
+    def join(self) -> None:
+        self.finished.wait()
+        self._thread.join()
+
+    # For the coordinator's thread
+
+    def watch(self, fd: int, on_readable: Callable[[], bool]) -> None:
+        """Call a function whenever the descriptor is readable, until it returns False."""
+        self._handlers[fd] = on_readable
+        self._poll.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        if self._handlers.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def receive(self) -> bool:
+        heard = False
+        while frames := self.supervisor.channel.receive():
+            heard = True
+            link = self.supervisor.links.get(frames[0])
+            if link and link.doom is None:
+                self._handle(link, decode(frames[1]), frames[2:])
+        return heard
+
+    def _run(self, children: dict[int, Child]) -> None:
+        reason = "the pool was terminated before this task ended."
+        try:
+            self.supervisor.start(children)
+            self._serve()
+        except BaseException as error:
+            reason = f"the pool's coordinator failed: {error!r}"
+            logging.getLogger("gpupool").exception("The coordinator failed.")
+        finally:
+            self._shut_down(reason)
+
+    def _serve(self) -> None:
+        ticked = active = time.monotonic()
+        while not self._terminating:
+            busy = self.receive()
+            # After the answers, so that what a task printed is forwarded before its result.
+            self._dispatch(0)
+            busy |= self._take_posts()
+            now = time.monotonic()
+            if now - ticked >= _TICK:
+                self.scheduler.ticked(now)
+                quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
+                self.supervisor.tick(min(now - ticked, _LONGEST_TICK), quiet)
+                ticked = now
+            elif not busy and now - active < SPIN_SECONDS:
+                os.sched_yield()
+                continue
+            busy |= self._act(now)
+            if self._closing and self._stop_if_idle():
+                return
+            if busy:
+                active = time.monotonic()
+            elif not self.receive():
+                timed = self.scheduler.held or self.supervisor.needs_ticks
+                wake_at = min(ticked + _TICK, self.scheduler.wake_at) if timed else math.inf
+                self._sleep(wake_at - now)
+                if not timed:
+                    ticked = time.monotonic()
+            else:
+                self._dispatch(0)
+                self._act(now)
+
+    def _sleep(self, seconds: float) -> None:
+        self._asleep = True
+        if not self._inbox:
+            self._dispatch(None if seconds == math.inf else max(seconds, 0) * 1000)
+        self._asleep = False
+
+    def _dispatch(self, timeout_ms: float | None) -> None:
+        # Handlers are looked up first, since one may close a descriptor and open its namesake.
+        for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll(timeout_ms)]:
+            if self._handlers.get(fd) is handler and not handler():
+                self.unwatch(fd)
+
+    def _take_posts(self) -> bool:
+        count = len(self._inbox)
+        for _ in range(count):
+            function, args = self._inbox.popleft()
+            function(*args)
+        return count > 0
+
+    def _act(self, now: float) -> bool:
+        acted = False
+        while actions := self.scheduler.plan(now):
+            acted = True
+            for action in actions:
+                self._perform(action)
+        return acted
+
+    def _stop_if_idle(self) -> bool:
+        with self._lock:
+            self._stopped = not (self._holds or self._inbox or self.scheduler.unfinished)
+            return self._stopped
+
+    def _handle(self, link: Link, message: Any, frames: list[bytes]) -> None:
+        if type(message) is Answer:
+            chunks = self.scheduler.workers[link.index].chunks
+            chunk = next(chunk for chunk in chunks if chunk.id == message.chunk)
+            chunk.payload.kept = message.kept
+            self.record.answered(chunk, message)
+            self.scheduler.chunk_answered(chunk, message, frames, time.monotonic())
+        elif type(message) is Freed:
+            self.scheduler.inputs_freed(link.index, message.chunk)
+        else:
+            self.supervisor.handle(link, message)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Stage(chunk):
+                self._begin_staging(chunk)
+            case Send(chunk):
+                chunk.payload.link.introduce(chunk.job.task)
+                chunk.payload.link.send_encoded(chunk.payload.message)
+            case Deliver():
+                if not self.relay.pending and staging.delivers_quickly(action):
+                    self._deliver(action, _now)
+                else:
+                    self._elsewhere(self._deliver, action)
+            case Release(chunk):
+                cargo, chunk.payload = chunk.payload, None
+                if cargo and not chunk.inputs.area and not cargo.kept:
+                    cargo.link.keep_spare(
+                        cargo.segment, self.scheduler.memory // len(self.scheduler.workers) // 2
+                    )
+            case Fail() if self.relay.pending:
+                self._elsewhere(self._end, action)
+            case Fail() | Discard():
+                self._end(action, _now)
+            case Recall(worker):
+                self.supervisor.link(worker).ping(recall=True)
+            case Replace(worker, cause):
+                description = "was stopped to abort a task" if cause == "abort" else "was recycled"
+                self.supervisor.doom(self.supervisor.link(worker), cause, description)
+
+    def _elsewhere(self, step: Callable[[Any, Callable[..., object]], None], item: Any) -> None:
+        """Run a step that is slow, or may run user code, on a copy thread."""
+        release = self.hold()
+
+        def run() -> None:
+            try:
+                if not isinstance(item, Chunk):
+                    self.relay.flush()
+                step(item, self.post)
+            finally:
+                release()
+
+        self.threads.run(run)
+
+    def _begin_staging(self, chunk: Chunk) -> None:
+        link = self.supervisor.link(chunk.worker)
+        try:
+            size = chunk.inputs.size + chunk.results.size
+            segment = link.staging if chunk.inputs.area else link.take_segment(size)
+        except OSError as error:
+            self.scheduler.chunk_staged(chunk, dict.fromkeys(chunk.rows, error))
+            return
+        assert segment is not None
+        chunk.payload = staging.Cargo(link, segment)
+        if staging.stages_quickly(chunk):
+            self._stage(chunk, _now)
+        else:
+            self._elsewhere(self._stage, chunk)
+
+    # Steps that run on either side; `report` gets their outcome to the coordinator's thread.
+
+    def _stage(self, chunk: Chunk, report: Callable[..., object]) -> None:
+        start = time.monotonic()
+        rejected = staging.stage(chunk, self.threads)
+        report(self._staged, chunk, rejected, start, time.monotonic())
+
+    def _staged(self, chunk: Chunk, rejected: Any, start: float, end: float) -> None:
+        self.record.copied(chunk, True, start, end)
+        self.scheduler.chunk_staged(chunk, rejected)
+
+    def _deliver(self, delivery: Deliver, report: Callable[..., object]) -> None:
+        start = time.monotonic()
+        try:
+            self._let_go([row for row in delivery.rows if row])
+            staging.deliver(delivery, self.threads)
+        finally:
+            report(self._delivered, delivery.chunk, start, time.monotonic())
+
+    def _delivered(self, chunk: Chunk, start: float, end: float) -> None:
+        self.record.copied(chunk, False, start, end)
+        self.scheduler.chunk_delivered(chunk)
+
+    def _end(self, action: Fail | Discard, report: Callable[..., object]) -> None:
+        row = action.row
+        self._let_go([row])
+        if isinstance(action, Discard):
+            row.job.sink.discard(row)
+            return
+        device = None if action.worker is None else self.config.devices[action.worker]
+        error = action.why
+        if isinstance(error, Loss):
+            kind = HangError if error.cause == "hang" else CrashError
+            message = _explain(row, f"on {device} {error.description}", error.stack)
+            error = kind(message, device, error.stack, error.signal, row.attempts)
+        row.job.sink.fail(row, locate(error, row.index, device))
+
+    def _let_go(self, rows: list[Row]) -> None:
+        for row in rows:
+            row.parcel = None
+        if held := sum([row.held for row in rows]):
+            with self._lock:  # after `add` has charged them
+                self.budget.change(unfinished=-held)
+
+    def _shut_down(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = True
+        try:
+            self.supervisor.stop(gently=not self._terminating)
+            while self._inbox:  # rows among these must end too
+                function, args = self._inbox.popleft()
+                with contextlib.suppress(Exception):
+                    function(*args)
+            for action in self.scheduler.stopped(PoolClosedError, reason):
+                if isinstance(action, Deliver):
+                    self._deliver(action, self.post)
+                elif isinstance(action, Fail | Discard):
+                    self._end(action, self.post)
+        finally:
+            if not self.supervisor.started.done():
+                self.supervisor.started.set_exception(PoolClosedError(reason))
+            for threads in (self.threads, self.callbacks, self.relay):
+                threads.close(_JOIN_SECONDS)
+            os.close(self._wake)
+            self._handlers.clear()
+            self.finished.set()
+
+
+def _now(function: Callable[..., object], *args: Any) -> None:
+    function(*args)
+
+
+def _explain(row: Row, what: str, stack: str) -> str:
+    message = f"{row.job.task.name}: its worker {what}"
+    if row.job.once:
+        message += (
+            ". It was not run again, since it may have written to a shared array. If running it "
+            "twice is safe, use pool.options(retries=...), or pass a read-only view."
+        )
+    elif row.attempts and not row.job.home:
+        message += f" (attempt {row.attempts} of {row.job.retries + 1})."
+    return f"{message}\n{stack}".rstrip()

@@ -1,0 +1,1 @@
+"""Which devices exist, found without loading a driver in the caller, and which to use."""

@@ -1,0 +1,123 @@
+"""Rows whose results go to futures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Any, TypeVar
+
+from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.model import Row, Sink
+
+T = TypeVar("T")
+
+
+class TaskFuture(Future[T]):
+    """A `concurrent.futures.Future` that can also stop a task that is running."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__()
+        self._coordinator = coordinator
+        self._row: Row | None = None
+        self._claimed = False
+
+    def cancel(self) -> bool:
+        with self._condition:
+            first = not self._claimed and not self.done()
+            if not super().cancel():
+                return False
+            if first:
+                self._claim()  # `wait` and `as_completed` see a cancellation only after this
+        if row := self._let_go():
+            self._coordinator.cancel([row])
+        return True
+
+    def abort(self) -> bool:
+        """Cancel the task, by replacing its worker if need be. False if it has already ended."""
+        if self.cancel():
+            return True
+        row = self._row
+        if row is None or not self._fail(CancelledError("the task was aborted.")):
+            return False
+        self._coordinator.cancel([row], abort=True)
+        return True
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            self._interrupted()
+            raise
+        finally:
+            del self  # the exception's traceback must not keep its own future alive
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(functools.partial(_call_back, self._coordinator, fn))
+
+    def _interrupted(self) -> None:
+        self.abort()
+
+    def _claim(self) -> bool:
+        """Mark it as running, unless it has been cancelled."""
+        with self._condition:
+            if not self._claimed and (self.cancelled() or not self.done()):
+                self._claimed = True
+                return self.set_running_or_notify_cancel()
+            return not self.cancelled()
+
+    def _succeed(self, value: T) -> None:
+        self._row = None
+        with contextlib.suppress(InvalidStateError):
+            self.set_result(value)
+
+    def _fail(self, error: BaseException) -> bool:
+        self._row = None
+        with contextlib.suppress(InvalidStateError):
+            self.set_exception(error)
+            return True
+        return False
+
+    def _let_go(self) -> Row | None:
+        row, self._row = self._row, None
+        return row
+
+
+def _call_back(coordinator: Coordinator, fn: Callable[[Any], object], future: Future[Any]) -> None:
+    # On a thread of its own, so that a callback may submit and wait.
+    release = coordinator.hold()
+
+    def call() -> None:
+        try:
+            fn(future)
+        finally:
+            release()
+
+    if not coordinator.callbacks.run(call):
+        call()
+
+
+class FutureSink(Sink):
+    """Each row's tag is its future."""
+
+    def enqueue(self, future: TaskFuture[Any], row: Row) -> None:
+        row.tag, future._row = future, row
+        future._coordinator.add([row])
+
+    def claim(self, row: Row) -> bool:
+        future: TaskFuture[Any] = row.tag
+        return future._claim()
+
+    def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
+        for row, value in zip(rows, values, strict=True):
+            row.tag._succeed(value)
+
+    def fail(self, row: Row, error: BaseException) -> None:
+        row.tag._fail(error)
+
+    def discard(self, row: Row) -> None:
+        pass  # only its future's own cancel or abort leads here

@@ -1,0 +1,108 @@
+"""Rows whose results one caller waits for together."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.model import Row, Sink
+from gpupool.jobs.progress import Progress, showing
+
+_BATCH_ROWS = 256
+_AHEAD_ROWS = 16384  # so that a job that fails early is not first read in full
+
+
+class Gather(Sink):
+    def __init__(self, coordinator: Coordinator, keep_errors: bool = False) -> None:
+        self.coordinator = coordinator
+        self.results: dict[Any, Any] = {}  # by index
+        self.error: BaseException | None = None
+        self.ended = 0
+        self._keep_errors = keep_errors
+        self._unfinished: set[Row] = set()
+        self._wake_below = 1
+        self._changed = threading.Condition()
+
+    def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
+        with self._changed:
+            self.results.update(zip([row.index for row in rows], values, strict=True))
+            self._end(rows)
+
+    def fail(self, row: Row, error: BaseException) -> None:
+        with self._changed:
+            self.reject(row.index, error)
+            self._end([row])
+
+    def discard(self, row: Row) -> None:
+        with self._changed:
+            self._end([row])
+
+    def reject(self, index: int | None, error: BaseException) -> None:
+        if self._keep_errors:
+            self.results[index] = error
+        elif self.error is None:
+            self.error = error
+            self.cancel(abort=False)
+
+    def add(self, rows: list[Row]) -> None:
+        with self._changed:
+            if rows and self.error is None:
+                self.coordinator.add(rows)
+                self._unfinished.update(rows)
+
+    def cancel(self, abort: bool) -> None:
+        with self._changed:
+            self.coordinator.cancel(list(self._unfinished), abort)
+
+    def run(self, rows: Iterable[Row], total: int | None, progress: Progress) -> None:
+        """Run the rows and wait for them. Raises the first error."""
+        with self.coordinator.held(), showing(progress, lambda: (self.ended, total)):
+            try:
+                try:
+                    self._feed(rows)
+                    self._wait_below(1)
+                except Exception as error:
+                    self.error = self.error or error
+                    self.cancel(abort=False)
+                self._wait_for_writers()
+            except BaseException as interruption:
+                self.error = interruption
+                self.cancel(abort=True)
+                self._wait_for_writers()
+        if self.error is not None:
+            self.results.clear()
+            raise self.error
+
+    def _feed(self, rows: Iterable[Row]) -> None:
+        batch: list[Row] = []
+        for row in rows:
+            batch.append(row)
+            # The memory limit sees a row only once it has been added.
+            if row.held or len(batch) == _BATCH_ROWS:
+                self.add(batch)
+                batch = []
+                if len(self._unfinished) > _AHEAD_ROWS:
+                    self._wait_below(_AHEAD_ROWS // 2)
+            if self.error is not None:
+                return
+        self.add(batch)
+
+    def _wait_below(self, count: int) -> None:
+        with self._changed:
+            self._wake_below = count
+            self._changed.wait_for(lambda: len(self._unfinished) < count or self.error is not None)
+
+    def _wait_for_writers(self) -> None:
+        """Once a call has returned, nothing may still be writing to the caller's arrays."""
+        if self._unfinished:
+            with self._changed:
+                if self.borrows or any(row.job.once for row in self._unfinished):
+                    self._changed.wait_for(lambda: not self._unfinished)
+
+    def _end(self, rows: Sequence[Row]) -> None:
+        self._unfinished.difference_update(rows)
+        self.ended += len(rows)
+        if len(self._unfinished) < self._wake_below or self.error is not None:
+            self._changed.notify_all()

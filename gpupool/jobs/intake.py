@@ -1,0 +1,178 @@
+"""Turning one call's function and arguments into rows."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.model import Job, Row, Sink, Source
+from gpupool.coordinator.supervisor import WorkerInfo
+from gpupool.devices.selection import Selection, matching
+from gpupool.errors import DeviceError, NoDeviceError
+from gpupool.tasks.kernel import Template
+from gpupool.tasks.task import Task, TaskCache, explained, unwrap
+from gpupool.transport.messages import Kind
+from gpupool.transport.parcels import TUPLE, Parcel, flat, pack_call
+from gpupool.transport.segments import Access, Broadcast, Ref
+
+_INVALID_BUFFER_SIZE = -61
+_ROW_BYTES = 2048  # what a row and its future take, even with no arrays
+
+
+@dataclass(frozen=True)
+class Settings:
+    task_timeout: float | None
+    retries: int
+    retries_chosen: bool = False  # by `options`, which vouches that a task may run twice
+    device: Selection | WorkerInfo | None = None
+    checkpoint_every: int | None = None
+
+    def __post_init__(self) -> None:
+        check_positive(float, task_timeout=self.task_timeout)
+        check_positive(int, checkpoint_every=self.checkpoint_every)
+        if not isinstance(self.retries, numbers.Integral) or self.retries < 0:
+            raise ValueError(f"retries must be a whole number, 0 or more, not {self.retries!r}.")
+
+
+def check_positive(kind: type, **settings: Any) -> None:
+    """Each setting is None, or a number above zero: a whole one if `kind` is int."""
+    number, whole = (numbers.Integral, "whole ") if kind is int else (numbers.Real, "")
+    for name, value in settings.items():
+        if value is not None and not (isinstance(value, number) and float(value) > 0):
+            raise ValueError(f"{name} must be a {whole}number above zero, not {value!r}.")
+
+
+class Engine:
+    """A started pool, as its calls see it."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self.devices = coordinator.config.devices  # by worker
+        self.tasks = TaskCache(coordinator.budget.limit // 4)
+        self.everywhere = frozenset(range(len(self.devices)))
+        self.smallest_allocation = min(device.max_allocation for device in self.devices)
+
+    def workers_for(self, selection: Selection | WorkerInfo | None) -> frozenset[int]:
+        if selection is None:
+            return self.everywhere
+        if isinstance(selection, WorkerInfo):
+            return frozenset([selection.index])
+        chosen = matching(selection, self.devices)
+        if workers := frozenset(i for i, device in enumerate(self.devices) if device in chosen):
+            return workers
+        have = "".join(f"\n  {device}" for device in dict.fromkeys(self.devices))
+        raise NoDeviceError(f"none of this pool's devices matches {selection!r}. It has:{have}")
+
+    def snapshot(self, parcel: Parcel) -> int:
+        """Copy a parcel's arrays once the memory limit allows. Gives the bytes to charge."""
+        self.coordinator.budget.wait_for_room(parcel.nbytes)
+        parcel.snapshot(self.coordinator.threads.copy)
+        return parcel.nbytes + _ROW_BYTES
+
+
+class Intake:
+    def __init__(
+        self,
+        engine: Engine,
+        function: Any,
+        settings: Settings,
+        sink: Sink,
+        chunksize: int | None = None,
+        source: Source | None = None,
+    ) -> None:
+        if chunksize is not None:
+            check_positive(int, chunksize=chunksize)
+        self._engine, self._settings = engine, settings
+        self._terms = (sink, chunksize, source)
+        self._workers = engine.workers_for(settings.device)
+        self._function, self._args, self._kwargs = unwrap(function)
+        self._template = self._function if isinstance(self._function, Template) else None
+        self._jobs: dict[Hashable, Job] = {}
+        self._usual: Job | None = None  # the job of any row that is nothing special
+        self._unpaid = 0  # bytes of new tasks, which the next snapshot is charged for
+        if self._template is None:
+            self._usual = self._job(self._task(self._function), (), 0)
+        self.any_order = self._usual is None or self._usual.task.on_device
+
+    def row(
+        self, args: Sequence[Any], kwargs: dict[str, Any] | None, index: int | None, snapshot: bool
+    ) -> Row:
+        parcel = None if kwargs else flat(TUPLE, args, self.any_order)
+        if parcel is None:
+            with explained("an argument"):
+                parcel = pack_call(args, kwargs, self.any_order)
+        job = self._usual
+        if job is None or parcel.refs or parcel.nbytes > self._engine.smallest_allocation:
+            job = self.job_for(args, kwargs, parcel.leaves)
+        row = Row(job, parcel, parcel.nbytes, index)
+        if snapshot:
+            row.held, self._unpaid = self._engine.snapshot(parcel) + self._unpaid, 0
+        elif type(parcel.skeleton) is bytes:
+            self._engine.coordinator.budget.wait_for_room(len(parcel.skeleton))
+            row.held = len(parcel.skeleton)
+        return row
+
+    def job_for(
+        self, args: Sequence[Any], kwargs: dict[str, Any] | None, leaves: Sequence[Any]
+    ) -> Job:
+        signature: Hashable = None
+        if self._template:
+            args = [_seen(value) for value in (*self._args, *args)]
+            named = self._kwargs | kwargs if kwargs else self._kwargs
+            named = {name: _seen(value) for name, value in named.items()} if named else named
+            signature = self._template.signature(args, named)
+        writes = largest = 0
+        for leaf in leaves:
+            if type(leaf) is Ref or type(leaf) is np.ndarray:
+                writes |= type(leaf) is Ref and leaf.access == Access.WRITE
+                largest = max(largest, leaf.nbytes)
+        key = (signature, writes, largest if largest > self._engine.smallest_allocation else 0)
+        if (job := self._jobs.get(key)) is None:
+            if self._template:
+                task = self._task(self._template.specialize(args, named))
+            else:
+                assert self._usual is not None
+                task = self._usual.task
+            refs = [leaf for leaf in leaves if type(leaf) is Ref]
+            job = self._jobs[key] = self._job(task, refs, largest)
+        return job
+
+    def _task(self, function: Any) -> Task:
+        task, is_new = self._engine.tasks.get(function, self._args, self._kwargs)
+        self._unpaid += task.nbytes if is_new else 0
+        return task
+
+    def _job(self, task: Task, refs: Sequence[Ref], largest: int) -> Job:
+        settings, workers, devices = self._settings, self._workers, self._engine.devices
+        if task.needs_fp64 and not (workers := frozenset(i for i in workers if devices[i].fp64)):
+            raise NoDeviceError(
+                f"{task.name} computes in float64, which none of these devices has. Pass float32 "
+                "arrays, or add a device whose fp64 is true."
+            )
+        if task.refs:
+            refs = (*refs, *task.refs)
+            largest = max(largest, *(ref.nbytes for ref in refs))
+        if task.on_device and largest > self._engine.smallest_allocation:
+            most = max(devices[i].max_allocation for i in workers)
+            if largest > most:
+                raise DeviceError(
+                    f"{task.name}: an array of {largest:,} bytes is larger than the device's "
+                    f"largest allocation, {most:,} bytes. Split it with pool.map_blocks.",
+                    _INVALID_BUFFER_SIZE,
+                )
+            workers = frozenset(i for i in workers if devices[i].max_allocation >= largest)
+        writes = task.kind is Kind.PLAIN and any(ref.access == Access.WRITE for ref in refs)
+        once = writes and not settings.retries_chosen
+        sink, chunksize, source = self._terms
+        terms = (settings.retries, settings.task_timeout, once, chunksize, source)
+        return Job(task, sink, workers, *terms)
+
+
+def _seen(value: Any) -> Any:
+    """An argument as the task will see it."""
+    return value.array if type(value) is Broadcast else value

@@ -1,0 +1,131 @@
+"""The calls particular to Linux."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from gpupool.errors import GpuPoolError
+
+_MADV_POPULATE_WRITE = 23
+
+
+def require() -> None:
+    if sys.platform != "linux":
+        raise GpuPoolError(
+            f"gpupool runs on Linux only, and this system is {sys.platform}. "
+            "Use a Linux machine, virtual machine or container."
+        )
+
+
+def stack_signal() -> int:
+    """The signal that asks a worker for its stack. LLVM, inside many drivers, takes SIGUSR1/2."""
+    return signal.SIGRTMIN + 5
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    return libc
+
+
+def map_memory(fd: int, size: int, *, private: bool = False) -> int:
+    """Map a descriptor and give the address. Python's `mmap` would hold a second descriptor."""
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    address: int = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if address == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    return address
+
+
+def unmap_memory(address: int, size: int) -> None:
+    _libc().munmap(address, size)
+
+
+def prefault(address: int, size: int) -> None:
+    """Fault pages in with one call, where the kernel can (5.14 on). Their content is kept."""
+    skew = address % mmap.PAGESIZE
+    _libc().madvise(address - skew, size + skew, _MADV_POPULATE_WRITE)
+
+
+def memory_allowed() -> int:
+    """The machine's memory, or the tightest cgroup limit above this process."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for group in (Path(path), *Path(path).parents):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path(f"/sys/fs/cgroup/{controllers}{group}", name).read_text()))
+    return min(limits)
+
+
+def fd_path(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
+
+
+def bind_unnamed(bind: Callable[[str], object]) -> int:
+    """Bind a Unix socket that only holders of the returned descriptor can reach, at `fd_path`.
+
+    Its file is removed at once, so a killed caller leaves none.
+    """
+    with tempfile.TemporaryDirectory(prefix="gpupool-") as folder:
+        folder_fd = os.open(folder, os.O_PATH)
+        try:
+            bind(f"{fd_path(folder_fd)}/socket")  # fits the 107-byte limit whatever TMPDIR is
+            return os.open("socket", os.O_PATH, dir_fd=folder_fd)
+        finally:
+            os.close(folder_fd)
+
+
+class Lifeline:
+    """A pipe whose closing makes the kernel SIGKILL a child's whole process group.
+
+    Unlike PR_SET_PDEATHSIG, it outlasts the spawning thread and reaches grandchildren.
+    """
+
+    def __init__(self) -> None:
+        self.child_end, self._end = os.pipe()
+        _lifelines.add(self._end)
+
+    def tie(self, process_group: int) -> None:
+        import fcntl  # absent on other systems, where importing gpupool must still work
+
+        fcntl.fcntl(self.child_end, fcntl.F_SETOWN, -process_group)
+        fcntl.fcntl(self.child_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(self.child_end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def cut(self) -> None:
+        _lifelines.remove(self._end)
+        os.close(self._end)
+
+
+_lifelines: set[int] = set()
+
+
+def _forget_lifelines() -> None:
+    # A forked copy of the caller would keep the workers alive after the caller's death.
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_forget_lifelines)

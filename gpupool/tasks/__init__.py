@@ -1,0 +1,1 @@
+"""The kinds of task, and what a task sees of its worker."""

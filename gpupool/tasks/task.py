@@ -1,0 +1,169 @@
+"""A function as the pool sends it: pickled at each call, and known again by its bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from gpupool.tasks.kernel import Kernel
+from gpupool.tasks.on_device import wants_device_arrays
+from gpupool.transport.messages import Kind, Resident
+from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Pickler, pack_call
+from gpupool.transport.segments import (
+    Access,
+    Array,
+    Broadcast,
+    Ref,
+    next_id,
+    segment_of,
+    shared_zeros,
+)
+from gpupool.transport.tables import DENSE
+
+_INLINE_BYTES = 256 << 10
+_CACHED_TASKS = 64
+_CACHED_BYTES = 256 << 20
+_NOTHING = Parcel.of(TUPLE, ())
+
+
+class Task:
+    """A snapshot of a function and of the arguments bound to it."""
+
+    def __init__(self, function: Any, kind: Kind, code: Parcel, bound: Parcel) -> None:
+        self.id = next_id()
+        self.name = name_of(function)
+        self.kind = kind
+        self.nbytes = code.nbytes + bound.nbytes
+        self.on_device = kind in (Kind.ON_DEVICE, Kind.KERNEL)
+        self.needs_fp64 = kind is Kind.KERNEL and function.needs_fp64
+        merges = kind is Kind.KERNEL and function.elementwise
+        self.align = DENSE if merges else ALIGN
+        code_leaves, bound_leaves = ([_freeze(x) for x in p.leaves] for p in (code, bound))
+        self.refs = tuple(leaf for leaf in code_leaves + bound_leaves if type(leaf) is Ref)
+        self.message = Resident(
+            self.id, int(kind), (code.skeleton, code_leaves), (bound.skeleton, bound_leaves)
+        )
+        self.paces: dict[int, Any] = {}  # what the scheduler has measured, by worker
+
+
+class TaskCache:
+    """Recent tasks. Using the same Task again keeps it built, and resident in the workers."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = min(max_bytes, _CACHED_BYTES)
+        self._tasks: OrderedDict[bytes, Task] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Task, bool]:
+        """The task for this function and bound arguments, and whether it is new."""
+        kind = Kind.PLAIN
+        if isinstance(function, Kernel):
+            kind = Kind.KERNEL
+        elif wants_device_arrays(function):
+            kind = Kind.ON_DEVICE
+        with explained(f"the function {name_of(function)}"):
+            code = pack_function(function)
+            bound = pack_call(args, kwargs, kind is not Kind.PLAIN) if args or kwargs else _NOTHING
+        key = fingerprint(code) + fingerprint(bound)
+        with self._lock:
+            if task := self._tasks.get(key):
+                self._tasks.move_to_end(key)
+                return task, False
+            task = self._tasks[key] = Task(function, kind, code, bound)
+            self._nbytes += task.nbytes
+            while len(self._tasks) > 1 and (
+                len(self._tasks) > _CACHED_TASKS or self._nbytes > self._max_bytes
+            ):
+                self._nbytes -= self._tasks.popitem(last=False)[1].nbytes
+            return task, True
+
+    def forget_users_of(self, broadcast: Broadcast) -> None:
+        """A cached task must not keep a released broadcast's memory."""
+        with self._lock, contextlib.suppress(ValueError):  # released before
+            for key, task in list(self._tasks.items()):
+                if any(ref.segment is broadcast.ref.segment for ref in task.refs):
+                    self._nbytes -= self._tasks.pop(key).nbytes
+
+    def clear(self) -> None:
+        with self._lock:
+            self._tasks.clear()
+            self._nbytes = 0
+
+
+def actor_task(cls: type) -> Task:
+    with explained(f"the class {name_of(cls)}"):
+        return Task(cls, Kind.ACTOR, pack_function(cls), _NOTHING)
+
+
+def pack_function(function: object) -> Parcel:
+    """Loads as (function, the globals of everything that was pickled by value with it)."""
+    pickler = Pickler()
+    return pickler.parcel((function, pickler.globals_ref))
+
+
+def unwrap(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function inside any `functools.partial`s, and the arguments that they bind."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    while type(function) is functools.partial:
+        args, kwargs = function.args + args, function.keywords | kwargs
+        function = function.func
+    if not callable(function):
+        raise TypeError(f"a task must be callable, but this is a {type(function).__name__}.")
+    return function, args, kwargs
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, Kernel):
+        return function.name or "kernel"
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+class explained:
+    """Adds the cause and the fix to an error from pickling."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TypeError | pickle.PicklingError):
+            raise TypeError(
+                f"{self._what} cannot be pickled: {error}. Only data travels between processes. "
+                "Make contexts, queues, locks and open files inside the task, and keep them in "
+                "gpupool.current().state."
+            ) from error
+
+
+def fingerprint(parcel: Parcel) -> bytes:
+    digest = xxhash.xxh3_128(parcel.skeleton if isinstance(parcel.skeleton, bytes) else b"")
+    for leaf in parcel.leaves:
+        if type(leaf) is np.ndarray:
+            digest.update(pickle.dumps((leaf.shape, leaf.dtype)))
+            digest.update(np.ascontiguousarray(leaf))  # type: ignore[arg-type]
+        else:
+            digest.update(pickle.dumps(leaf))
+    return digest.digest()
+
+
+def _freeze(leaf: Any) -> Array | Any:
+    if type(leaf) is not np.ndarray:
+        return leaf
+    if leaf.nbytes < _INLINE_BYTES:
+        return leaf.copy()
+    frozen = shared_zeros(leaf.shape, leaf.dtype)
+    frozen[...] = leaf
+    segment = segment_of(frozen)
+    assert segment is not None
+    return Ref.to(frozen, segment, Access.BOUND)

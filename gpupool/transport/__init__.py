@@ -1,0 +1,1 @@
+"""How processes start, and how messages and arrays travel between them."""

@@ -1,0 +1,224 @@
+"""A value taken apart for travel: its arrays (the leaves), and a skeleton for the rest.
+
+The common values need no pickling, and so run no user code:
+
+    value                   skeleton    leaves
+    array                   BARE        (array,)
+    (array, 2.5)            TUPLE       (array, 2.5)
+    {"a": array, "b": f}    a pickle    (array,)
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import cloudpickle
+import numpy as np
+
+from gpupool.transport.segments import Array, Broadcast, Ref, segment_of
+
+Skeleton: TypeAlias = int | bytes
+BARE, TUPLE, PICKLED = 0, 1, 2
+
+# The coarsest alignment that a table gives a leaf; NVIDIA's sub-buffers need this much.
+ALIGN = 512
+
+NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
+_SCALARS = NUMPY_SCALARS | {int, float, bool, complex, type(None), type(...)}
+ATOM = object()  # in a form, stands for a leaf that is not copied as an array
+_CACHED_FUNCTION = type(functools.cache(print))
+
+
+class Parcel:
+    """`form` is equal for parcels that can share a run; `nbytes` bounds the staging needed."""
+
+    __slots__ = ("form", "leaves", "nbytes", "refs", "skeleton")
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        leaves: Sequence[Any],
+        form: list[object],
+        nbytes: int,
+        refs: tuple[Ref, ...] = (),
+    ) -> None:
+        self.skeleton = skeleton
+        self.leaves = leaves
+        self.form = form
+        self.nbytes = nbytes
+        self.refs = refs
+
+    @classmethod
+    def of(cls, skeleton: Skeleton, leaves: Sequence[Any]) -> Parcel:
+        """Any leaf with a dtype, other than a scalar or a Ref, is an array to be copied."""
+        pickled = isinstance(skeleton, bytes)
+        form: list[object] = [PICKLED if pickled else skeleton]
+        nbytes = len(skeleton) if isinstance(skeleton, bytes) else 0
+        for leaf in leaves:
+            copied = hasattr(leaf, "dtype") and not isinstance(leaf, Ref | np.generic)
+            form.append(leaf.dtype if copied else ATOM)
+            nbytes += leaf.nbytes + ALIGN if copied else 0
+        return cls(skeleton, leaves, form, nbytes, tuple(x for x in leaves if type(x) is Ref))
+
+    def snapshot(self, copy: Callable[[Array], Array]) -> Parcel:
+        """Replace this parcel's arrays with copies."""
+        self.leaves = [copy(x) if type(x) is np.ndarray else x for x in self.leaves]
+        return self
+
+
+def flat(skeleton: int, values: Sequence[Any], any_order: bool = False) -> Parcel | None:
+    """The parcel for arrays and scalars, or None if a value needs pickling.
+
+    With `any_order`, a Fortran-ordered array need not stay so.
+    """
+    form: list[object] = [skeleton]
+    nbytes = 0
+    refs: dict[int, Ref] | None = None
+    for value in values:
+        kind = type(value)
+        if kind is np.ndarray and (value.base is None or not (segment := segment_of(value))):
+            dtype = value.dtype
+            if dtype.hasobject or (value.ndim > 1 and not any_order and value.flags.fnc):
+                return None
+            form.append(dtype)
+            nbytes += value.nbytes + ALIGN
+            continue
+        if kind in _SCALARS:
+            pass
+        elif kind is str or kind is bytes:
+            nbytes += len(value)
+        elif kind is np.ndarray or kind is Broadcast:
+            refs = refs or {}
+            refs[len(form) - 1] = value.ref if kind is Broadcast else Ref.to(value, segment)  # type: ignore[arg-type]
+        else:
+            return None
+        form.append(ATOM)
+    if refs is None:
+        return Parcel(skeleton, values, form, nbytes)
+    leaves = [refs.get(position, value) for position, value in enumerate(values)]
+    return Parcel(skeleton, leaves, form, nbytes, tuple(refs.values()))
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with every array taken out of band as a leaf."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._leaves: list[Any] = []
+        self._markers: dict[int, pickle.PickleBuffer] = {}
+        markers = self._markers  # not self: a cycle would keep the leaves until a collection
+        super().__init__(self._file, 5, lambda buffer: id(buffer) not in markers)
+
+    def parcel(self, value: object) -> Parcel:
+        self.dump(value)
+        return Parcel.of(self._file.getvalue(), self._leaves)
+
+    def leaf(self, leaf: object) -> tuple[Any, ...]:
+        """A reduction that loads as whatever stands in this leaf's place by then."""
+        marker = pickle.PickleBuffer(bytearray())
+        self._markers[id(marker)] = marker
+        self._leaves.append(leaf)
+        return _same, (marker,)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.ndarray):
+            return self._reduce_array(obj)
+        if type(obj) is Broadcast:
+            return self.leaf(obj.ref)
+        if type(obj) is _CACHED_FUNCTION and not _importable(obj):
+            return _cached, (obj.cache_parameters(), obj.__qualname__), *_late(obj.__wrapped__)
+        reduction = super().reducer_override(obj)
+        if reduction is not NotImplemented and isinstance(obj, type):
+            _sent_classes.add(obj)
+        return reduction
+
+    def _reduce_array(self, array: Array) -> Any:
+        kind = type(array)
+        if array.dtype.hasobject:
+            return NotImplemented
+        if kind is np.ma.MaskedArray:
+            masked: Any = array
+            return _masked, (masked.data, masked._mask, masked._fill_value, masked.hardmask)
+        if kind is not np.ndarray and not isinstance(array, np.memmap):
+            if kind.__reduce__ is not np.ndarray.__reduce__ or "__reduce_ex__" in vars(kind):
+                return NotImplemented
+            state = getattr(array, "__dict__", None)
+            return np.ndarray.view, (np.asarray(array), kind), state, None, None, _set_attributes
+        if segment := segment_of(array):
+            return self.leaf(Ref.to(array, segment))
+        if array.flags.fnc:
+            return np.transpose, (np.asarray(array).T,)
+        return self.leaf(np.asarray(array))
+
+
+def pack_call(args: Sequence[Any], kwargs: dict[str, Any] | None, any_order: bool) -> Parcel:
+    if not kwargs and (parcel := flat(TUPLE, args, any_order)):
+        return parcel
+    return Pickler().parcel((tuple(args), kwargs or {}))
+
+
+def unpack_call(skeleton: Skeleton, leaves: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    return pickle.loads(skeleton, buffers=leaves) if isinstance(skeleton, bytes) else (leaves, {})
+
+
+def unpack_result(skeleton: Skeleton, leaves: Sequence[Any]) -> Any:
+    if isinstance(skeleton, bytes):
+        return _ResultUnpickler(io.BytesIO(skeleton), buffers=leaves).load()
+    return leaves[0] if skeleton == BARE else tuple(leaves)
+
+
+_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    """Keeps a script's own classes as they are when their instances come back.
+
+    cloudpickle would replace their methods with copies that no longer see the script's globals.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) == ("cloudpickle.cloudpickle", "_class_setstate"):
+            return lambda cls, state: cls if cls in _sent_classes else found(cls, state)
+        return found
+
+
+def _importable(obj: object) -> bool:
+    return bool(cloudpickle.cloudpickle._should_pickle_by_reference(obj))
+
+
+def _same(leaf: object) -> object:
+    return leaf
+
+
+def restrided(memory: Array, shape: Any, dtype: Any, offset: int, strides: Any) -> Array:
+    """A copy of the strided array that lies in `memory`."""
+    return np.ndarray(shape, dtype, memory, offset, strides).copy("K")
+
+
+def _masked(data: Array, mask: Any, fill_value: Any, hard: bool) -> Array:
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=hard)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)
+
+
+def _late(function: object) -> tuple[Any, ...]:
+    # The function is set after its wrapper is memoized, since a recursive one refers to it.
+    return function, None, None, _set_wrapped
+
+
+def _cached(parameters: dict[str, Any], name: str) -> Any:
+    wrapper: Any = functools.lru_cache(**parameters)(lambda *a, **k: wrapper.__wrapped__(*a, **k))
+    wrapper.__qualname__ = name
+    return wrapper
+
+
+def _set_wrapped(wrapper: Any, function: Any) -> None:
+    functools.update_wrapper(wrapper, function)

@@ -1,0 +1,154 @@
+"""Many parcels laid out in shared memory, with one small description for all of them.
+
+Consecutive parcels of one form make a run. Each of a run's columns is a list of scalars, which
+travels in the message, or a stack of arrays, which lies in memory:
+
+    | x0 .. | x1 .. | x2 .. || y0 | y1 | y2 ||  ...      a run of three (x, y) rows
+    ^ each stack starts on a multiple of ALIGN; each array in it on a multiple of `align`
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpupool.transport.parcels import ALIGN, ATOM, NUMPY_SCALARS, Parcel, Skeleton
+from gpupool.transport.segments import Array, Shape
+
+SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
+DENSE = 1  # the `align` that leaves no gaps
+
+Run: TypeAlias = tuple[list[Skeleton], list[Any]]  # a skeleton per row; described columns
+Copier: TypeAlias = Callable[[Sequence[tuple[Array, Any]]], None]
+
+
+def round_up(nbytes: int, align: int = ALIGN) -> int:
+    return -(-nbytes // align) * align
+
+
+class Stack:
+    """Arrays of one dtype, one after another in `memory`."""
+
+    __slots__ = ("align", "dtype", "memory", "offsets", "place", "shapes", "uniform")
+    memory: Array
+    place: tuple[int, int]  # which of the table's memories, and where in it
+
+    def __init__(self, dtype: np.dtype[Any], shapes: list[Shape], align: int) -> None:
+        self.dtype, self.shapes, self.align = dtype, shapes, align
+        self.uniform = shapes.count(shapes[0]) == len(shapes)
+        self.offsets: Sequence[int]  # of each array, then of the end
+        if self.uniform and (step := round_up(math.prod(shapes[0]) * dtype.itemsize, align)):
+            self.offsets = range(0, step * len(shapes) + 1, step)
+        else:
+            sizes = [round_up(math.prod(shape) * dtype.itemsize, align) for shape in shapes]
+            self.offsets = [0, *itertools.accumulate(sizes)]
+
+    def at(self, memories: Sequence[Array], which: int, start: int) -> Stack:
+        self.place = (which, start)
+        self.memory = memories[which][start : start + self.offsets[-1]]
+        return self
+
+    def part(self, start: int, stop: int) -> Stack:
+        part = Stack(self.dtype, self.shapes[start:stop], self.align)
+        part.memory = self.memory[self.offsets[start] : self.offsets[stop]]
+        return part
+
+    @property
+    def small(self) -> bool:
+        return self.offsets[-1] < SMALL * len(self.shapes)
+
+    def arrays(self) -> list[Array]:
+        dtype, memory = self.dtype, self.memory
+        if self._regular():
+            return list(self._block())
+        pairs = zip(self.shapes, self.offsets, strict=False)
+        return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
+
+    def fill(self, arrays: Sequence[Any], copy: Copier) -> None:
+        if self.small and self._regular() and type(arrays[0]) is np.ndarray:
+            self._block()[...] = arrays
+        else:
+            copy(list(zip(self.arrays(), arrays, strict=True)))
+
+    def _regular(self) -> bool:
+        return self.uniform and len(self.shapes) > 3 and bool(self.shapes[0] and self.offsets[1])
+
+    def _block(self) -> Array:
+        first = np.ndarray(self.shapes[0], self.dtype, self.memory)
+        strides = (self.offsets[1], *first.strides)
+        return np.ndarray((len(self.shapes), *first.shape), self.dtype, self.memory, 0, strides)
+
+    def describe(self) -> tuple[Any, ...]:
+        dtype = self.dtype.char if self.dtype.isbuiltin == 1 else self.dtype
+        return dtype, self.shapes[0] if self.uniform else self.shapes, self.align, *self.place
+
+
+class Writer:
+    """Lays stacks out in `memory`. What does not fit goes into further memories of its own."""
+
+    def __init__(self, memory: Array) -> None:
+        self.memories = [memory]
+        self.wanted = 0  # the size of a memory that would have held everything
+        self._used = 0
+
+    def reserve(self, dtype: np.dtype[Any], shapes: list[Shape], align: int) -> Stack:
+        stack = Stack(dtype, shapes, align)
+        nbytes = round_up(stack.offsets[-1])
+        self.wanted += nbytes
+        if self._used + nbytes <= len(self.memories[0]):
+            self._used += nbytes
+            return stack.at(self.memories, 0, self._used - nbytes)
+        spill = np.zeros(nbytes + ALIGN, np.uint8)
+        self.memories.append(spill[-spill.ctypes.data % ALIGN :][:nbytes])
+        return stack.at(self.memories, len(self.memories) - 1, 0)
+
+    def write(
+        self, parcels: Iterable[Parcel], align: int, copy: Copier, native: bool = False
+    ) -> list[Run]:
+        """Copy the parcels in. With `native`, their byte order is converted on the way."""
+        runs = []
+        for form, group in itertools.groupby(parcels, operator.attrgetter("form")):
+            run = list(group)
+            columns: list[Any] = []
+            leaves = zip(*[parcel.leaves for parcel in run], strict=True)
+            for dtype, values in zip(form[1:], leaves, strict=True):
+                if dtype is ATOM:
+                    columns.append(_describe_scalars(values))
+                    continue
+                if native and not dtype.isnative:
+                    dtype = dtype.newbyteorder("=")
+                stack = self.reserve(dtype, [value.shape for value in values], align)
+                stack.fill(values, copy)
+                columns.append(stack.describe())
+            runs.append(([parcel.skeleton for parcel in run], columns))
+        return runs
+
+
+def _describe_scalars(values: tuple[Any, ...]) -> list[Any] | Array:
+    # NumPy's scalars pickle slowly one by one.
+    kind = type(values[0])
+    if len(values) > 3 and kind in NUMPY_SCALARS and set(map(type, values)) == {kind}:
+        return np.array(values, kind)
+    return list(values)
+
+
+def read_columns(run: Run, memories: Sequence[Array]) -> list[Stack | list[Any]]:
+    skeletons, described = run
+    columns: list[Stack | list[Any]] = []
+    for column in described:
+        if type(column) is tuple:
+            dtype, shapes, align, which, start = column
+            shapes = [shapes] * len(skeletons) if type(shapes) is tuple else shapes
+            columns.append(Stack(np.dtype(dtype), shapes, align).at(memories, which, start))
+        else:
+            columns.append(list(column))
+    return columns
+
+
+def rows_of(columns: Sequence[Sequence[Any]], count: int) -> list[tuple[Any, ...]]:
+    return list(zip(*columns, strict=True)) if columns else [()] * count

@@ -1,0 +1,1 @@
+"""The process beside a device, and the only code that imports pyopencl."""

@@ -1,0 +1,144 @@
+"""A chunk from its first row to its last answer: its results, and the device work it waits for."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from gpupool.transport.copying import copy_all
+from gpupool.transport.failures import Failure, pack_failure
+from gpupool.transport.messages import Answer, Span, Work
+from gpupool.transport.parcels import BARE, Parcel
+from gpupool.transport.segments import Array
+from gpupool.transport.tables import SMALL, Copier, Run, Writer
+from gpupool_worker.faults import translate
+
+_QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
+_RESULT_ALIGN = 64
+_NO_RESULT = Parcel.of(BARE, (None,))
+
+
+class Deferred(NamedTuple):
+    """A result that the host makes once the device has finished."""
+
+    position: int
+    make: Callable[[], Parcel]
+
+
+class Flight:
+    def __init__(self, work: Work, inputs: Array, results: Array) -> None:
+        self.work = work
+        self.inputs: Array | None = inputs  # every view of a staged argument has this as its base
+        self.writer = Writer(results)
+        self.limit = sum([len(skeletons) for skeletons, _ in work.runs])
+        self.begun = 0  # rows
+        self.settled = 0  # rows whose device work is known to be complete
+        self.answered = 0
+        self.starved = False
+        self.errors: dict[int, Failure] = {}
+        self.keep: list[Any] = []  # buffers and events that the device may still be using
+        self.last_events: dict[Any, Any] = {}  # by queue
+        self.previous_row: list[Any] = []  # the events that end the row before this one
+        self.direct_bytes = 0  # results that went straight into a shared `out`
+        self.since = time.monotonic()  # when the time of its unanswered rows began
+        self._entries: list[Run | Deferred] = []
+        self._small: list[Parcel] = []
+        self._timed: list[tuple[str, Any, Any]] = []
+        self._clock: tuple[float, Any] | None = None  # when an event was queued, by the host
+        self._reported_bytes = 0
+        self._spans: list[Span] = []
+
+    def track(self, queue: Any, event: Any, lane: str = "", first: Any = None) -> Any:
+        """Wait for this event before answering, and time it, from `first` if given."""
+        self.keep.append(event)
+        self.last_events[queue] = event
+        if lane:
+            self._clock = self._clock or (time.monotonic(), event)
+            self._timed.append((lane, first or event, event))
+        return event
+
+    def done(self) -> bool:
+        return all(event.command_execution_status <= 0 for event in self.last_events.values())
+
+    def add(self, parcel: Parcel, copy: Copier | None = None) -> None:
+        """Take one row's result now: the next row may reuse its arrays."""
+        if copy is None and parcel.nbytes < SMALL:
+            self._small.append(parcel.snapshot(np.ndarray.copy) if parcel.nbytes else parcel)
+        else:
+            self.add_entries(self.writer.write([parcel], _RESULT_ALIGN, copy or copy_all))
+
+    def add_entries(self, entries: Sequence[Run | Deferred]) -> None:
+        self._write_small(len(self._small))
+        self._entries += entries
+
+    def add_error(self, position: int, error: BaseException, placed: bool = False) -> None:
+        """`placed`: the row already has an entry, which is then ignored."""
+        self.errors[position] = pack_failure(translate(error))
+        if not placed:
+            self._small.append(_NO_RESULT)
+
+    def answer(self, kept: bool) -> tuple[Answer, list[Array]]:
+        """The settled rows that have not been answered, and the frames that go with them."""
+        count = self.settled - self.answered
+        written = sum([1 if isinstance(e, Deferred) else len(e[0]) for e in self._entries])
+        self._write_small(max(count - written, 0))
+        runs: list[Run] = []
+        taken = 0
+        while count > 0:
+            entry = self._entries[taken]
+            runs.append(self._resolve(entry) if isinstance(entry, Deferred) else entry)
+            count, taken = count - len(runs[-1][0]), taken + 1
+        del self._entries[:taken]
+        errors = {at: self.errors.pop(at) for at in list(self.errors) if at < self.settled}
+
+        now = time.monotonic()
+        spans, self._spans = self._spans, []
+        if runs and not spans and not self._timed:  # the work was the host's
+            spans = [("compute", self.since, now)]
+        total = self.writer.wanted + self.direct_bytes
+        measures = (now - self.since, total - self._reported_bytes, spans, self.starved, kept)
+        answer = Answer(self.work.chunk, self.settled, self.limit, runs, errors, *measures)
+        if runs:
+            self.answered, self.since, self._reported_bytes = self.settled, now, total
+        return answer, self._frames(runs)
+
+    def _frames(self, runs: list[Run]) -> list[Any]:
+        memories = self.writer.memories
+        if len(memories) == 1:
+            return []
+        used = {column[3] for _, columns in runs for column in columns if type(column) is tuple}
+        return [memories[which] if which in used else b"" for which in range(1, len(memories))]
+
+    def _write_small(self, count: int) -> None:
+        if count:
+            self._entries += self.writer.write(self._small[:count], _RESULT_ALIGN, copy_all)
+            del self._small[:count]
+
+    def _resolve(self, deferred: Deferred) -> Run:
+        try:
+            parcel = _NO_RESULT if deferred.position in self.errors else deferred.make()
+        except Exception as error:
+            self.add_error(deferred.position, error, placed=True)
+            parcel = _NO_RESULT
+        return self.writer.write([parcel], _RESULT_ALIGN, copy_all)[0]
+
+    def release(self) -> weakref.ref[Array]:
+        """Let go of the driver's objects. Gives a reference that lives if a task kept an input."""
+        if self._clock:
+            with contextlib.suppress(cl.Error):  # an event that failed has no times
+                host_time, event = self._clock
+                zero = host_time - event.get_profiling_info(_QUEUED) * 1e-9
+                for lane, first, last in self._timed:
+                    start, end = first.get_profiling_info(_START), last.get_profiling_info(_END)
+                    self._spans.append((lane, zero + start * 1e-9, zero + end * 1e-9))
+        assert self.inputs is not None
+        inputs = weakref.ref(self.inputs)
+        self.inputs, self._clock, self._timed = None, None, []
+        self.keep, self.last_events, self.previous_row = [], {}, []
+        return inputs

@@ -1,0 +1,134 @@
+"""Building a Kernel, and asking the compiler what its parameters are."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from gpupool.errors import BuildError
+from gpupool.tasks.kernel import Kernel
+from gpupool.tasks.parameters import Parameter, builtin_type
+from gpupool_worker.device import Device, include
+
+_QUALIFIER, _INFO = cl.kernel_arg_address_qualifier, cl.kernel_arg_info
+_SPACES = {
+    _QUALIFIER.GLOBAL: "global",
+    _QUALIFIER.CONSTANT: "constant",
+    _QUALIFIER.LOCAL: "local",
+    _QUALIFIER.PRIVATE: "private",
+}
+_PROBE = "kernel void gpupool_probe(global long *gpupool_out) {{ {} }}"
+
+
+class Compiled(NamedTuple):
+    name: str
+    handle: Any
+    parameters: list[Parameter]
+
+
+def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
+    options = ["-cl-kernel-arg-info", *kernel.options]
+    source = kernel.source
+    if kernel.path:
+        options += include(Path(kernel.path).parent)
+        source = f"#line 1 {json.dumps(kernel.path, ensure_ascii=False)}\n{source}"
+    rounding = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    if kernel.exact and device.handle.single_fp_config & rounding:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+
+    program = device.build(source, options)
+    name = _choose(kernel.name, [name for name in program.kernel_names.split(";") if name])
+    handle = cl.Kernel(program.program, name)
+    try:
+        declared = [_declared(handle, i) for i in range(handle.num_args)]
+    except cl.Error:  # a cached binary need not hold the signature
+        handle = cl.Kernel(device.compile(source, options, cached=False), name)
+        declared = [_declared(handle, i) for i in range(handle.num_args)]
+    prober = _Prober(device, source, options)
+    return Compiled(name, handle, [prober.resolve(name, parameter) for parameter in declared])
+
+
+def _choose(wanted: str | None, names: list[str]) -> str:
+    if wanted in names or (wanted is None and len(names) == 1):
+        return wanted or names[0]
+    if not names:
+        raise ValueError("the source defines no kernel. Begin its function with `kernel void`.")
+    problem = f"has no kernel named {wanted!r}" if wanted else "defines several kernels"
+    raise ValueError(
+        f"the source {problem}. Choose from {', '.join(names)}: Kernel(source, {names[0]!r})."
+    )
+
+
+def _declared(handle: Any, position: int) -> Parameter:
+    space = _SPACES[handle.get_arg_info(position, _INFO.ADDRESS_QUALIFIER)]
+    const = handle.get_arg_info(position, _INFO.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
+    type_name = handle.get_arg_info(position, _INFO.TYPE_NAME).strip("\0 ")
+    is_pointer = type_name.endswith("*")
+    name = handle.get_arg_info(position, _INFO.NAME)
+    if re.search(r"\b(image\w+|sampler|queue)_t\b", type_name) or is_pointer == (
+        space == "private"
+    ):
+        raise TypeError(
+            f"{handle.function_name}: parameter '{name}' is {type_name}, and a Kernel takes only "
+            "buffers and scalars. For images, write a function that uses gpupool.current().context."
+        )
+    return Parameter(name, space, bool(const), type_name.rstrip("* "), None, 1, 0)
+
+
+class _Prober:
+    """Resolves a typedef or a struct by running a kernel that measures it."""
+
+    def __init__(self, device: Device, source: str, options: list[str]) -> None:
+        self._device, self._source, self._options = device, source, options
+
+    def resolve(self, kernel_name: str, parameter: Parameter) -> Parameter:
+        if parameter.type_name == "void" or parameter.space == "local":
+            return parameter
+        dtype, lanes = builtin_type(parameter.type_name) or self._number(parameter.type_name)
+        if dtype is None:
+            (size,) = self._measure(f"sizeof({parameter.type_name})")
+            return dataclasses.replace(parameter, size=size)
+        lanes = 4 if lanes == 3 else lanes
+        return dataclasses.replace(parameter, dtype=dtype, lanes=lanes, size=dtype.itemsize * lanes)
+
+    def _number(self, name: str) -> tuple[np.dtype[Any] | None, int]:
+        for component in ("", ".s0"):  # a vector's comparisons do not convert to a scalar
+            half, minus = f"(({name})0.5f){component}", f"(({name})-1){component}"
+            try:
+                facts = self._measure(
+                    f"sizeof({name})", f"sizeof({half})", f"{half} > 0", f"{minus} < 0"
+                )
+            except BuildError:
+                continue
+            size, part, is_float, is_signed = facts
+            kind = "f" if is_float else "i" if is_signed else "u"
+            return np.dtype(f"{kind}{part}"), size // part
+        for complex_name in ("cfloat_t", "cdouble_t", "complex64_t", "complex128_t"):
+            if complex_name in self._source and self._is(name, complex_name):
+                return builtin_type(complex_name) or (None, 1)
+        return None, 1
+
+    def _is(self, name: str, other: str) -> bool:
+        try:
+            return bool(self._measure(f"__builtin_types_compatible_p({name}, {other})")[0])
+        except BuildError:
+            return False
+
+    def _measure(self, *expressions: str) -> list[int]:
+        device = self._device
+        body = " ".join(f"gpupool_out[{i}] = {text};" for i, text in enumerate(expressions))
+        probe = device.build(
+            f"{self._source}\n\n{_PROBE.format(body)}", self._options
+        ).gpupool_probe
+        facts = np.zeros(len(expressions), np.int64)
+        buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, facts.nbytes)
+        probe.set_arg(0, buffer)
+        cl.enqueue_nd_range_kernel(device.compute, probe, (1,), None)
+        cl.enqueue_copy(device.compute, facts, buffer)
+        return [int(fact) for fact in facts]

@@ -1,0 +1,180 @@
+"""Getting arrays to the device and back without waiting.
+
+On a GPU, large arrays move on queues of their own, so three chunks advance at once:
+
+    upload queue     [ 3 ]
+    compute queue    [ 2 ]
+    download queue   [ 1 ]
+
+A CPU device computes on large arrays where they lie.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl import _cl
+
+from gpupool.tasks.binding import for_device
+from gpupool.transport.segments import Array, Mapping
+from gpupool.transport.tables import SMALL, round_up
+from gpupool_worker.device import Device
+from gpupool_worker.flight import Flight
+
+_FLAGS = cl.mem_flags
+_READ_WRITE, _READ_ONLY = int(_FLAGS.READ_WRITE), int(_FLAGS.READ_ONLY)
+_IN_PLACE = int(_FLAGS.USE_HOST_PTR)
+_POOLED_BYTES = 512 << 20  # above this, the pool's rounding wastes more than reuse saves
+_PINNED_BYTES = 1 << 20
+_ZEROS = np.zeros(16, np.uint8)
+# These skip enqueue_copy's dispatch, which costs as much as the call itself.
+_cl_any: Any = _cl
+_write, _read, _fill = (
+    _cl_any._enqueue_write_buffer,
+    _cl_any._enqueue_read_buffer,
+    _cl_any._enqueue_fill_buffer,
+)
+
+
+class Constant:
+    """An array that stays the same from row to row, and so is uploaded once."""
+
+    def __init__(self, array: Array, broadcast: bool) -> None:
+        self.array, self.broadcast = array, broadcast
+        self.buffer: Any = None
+
+
+class Transfers:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.compute = device.compute
+        self.align = device.handle.mem_base_addr_align // 8
+        self.overlaps = device.device.kind == "gpu"
+        self._upload, self._download = device.new_queue(), device.new_queue()
+        # Apart from the tasks' pool, whose buffers may be freed while a kernel still uses them.
+        self._pool = device.new_pool()
+        self._cached_bytes = 256 << 20 if device.in_place else device.device.memory // 8
+        self.constants: dict[int, Constant] = {}  # by the id of the array
+        self._pins: dict[int, Any] = {}
+
+    def pin(self, key: int, mapping: Mapping) -> None:
+        """NVIDIA pins host memory, for DMA, while a buffer over it exists. It is never used."""
+        limit = self._device.device.max_allocation
+        if self.overlaps and key not in self._pins and _PINNED_BYTES <= mapping.size <= limit:
+            self._pins[key] = None
+            with contextlib.suppress(cl.Error):  # unpinned memory is slower, but right
+                self._pins[key] = self._wrap(np.asarray(mapping), _READ_WRITE)
+
+    def unpin(self, key: int) -> None:
+        self._pins.pop(key, None)
+
+    def is_broadcast(self, array: Array) -> bool:
+        return (constant := self.constants.get(id(array))) is not None and constant.broadcast
+
+    def allocate(self, flight: Flight, nbytes: int) -> Any:
+        if nbytes > _POOLED_BYTES or self._device.device.simulator:  # which checks exact bounds
+            buffer = cl.Buffer(self._device.context, _READ_WRITE, max(nbytes, 1))
+        else:
+            buffer = self._pool.allocate(round_up(max(nbytes, 1), _ZEROS.size))
+        flight.keep.append(buffer)
+        return buffer
+
+    def upload(self, flight: Flight, host: Array, waits: list[Any], written: bool) -> Any:
+        """A buffer with this array's content, once the events added to `waits` are complete."""
+        if constant := self.constants.get(id(host)):
+            if not written:
+                return self.resident(constant)
+            return self.duplicate(
+                self.resident(constant), self.allocate(flight, host.nbytes), host.nbytes
+            )
+        if (not written or host.base is flight.inputs) and (buffer := self.wrap(flight, host)):
+            return buffer
+        buffer = self.allocate(flight, host.nbytes)
+        if self.overlaps and host.nbytes >= SMALL:
+            waits.append(self.write(flight, buffer, host, self._upload))
+            self._upload.flush()
+        else:
+            self.write(flight, buffer, host, self.compute)
+        return buffer
+
+    def resident(self, constant: Constant) -> Any:
+        if constant.buffer is None:
+            host = for_device(constant.array)
+            if self._can_wrap(host):
+                constant.buffer = self._wrap(host, _READ_ONLY)
+            else:
+                buffer = cl.Buffer(self._device.context, _READ_ONLY, max(host.nbytes, 1))
+                if host.nbytes:
+                    _write(self._upload, buffer, host)
+                constant.buffer = buffer
+        return constant.buffer
+
+    def wrap(self, flight: Flight, host: Array) -> Any:
+        """On a CPU device, a buffer that is this array's own memory; otherwise None."""
+        if not self._can_wrap(host):
+            return None
+        flight.keep.append(self._wrap(host, _READ_WRITE if host.flags.writeable else _READ_ONLY))
+        return flight.keep[-1]
+
+    def write(self, flight: Flight, buffer: Any, host: Array, queue: Any) -> Any:
+        if host.nbytes:
+            lane = "upload" if host.nbytes >= SMALL else ""
+            return flight.track(queue, _write(queue, buffer, host, is_blocking=False), lane)
+
+    def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
+        if nbytes:
+            cl.enqueue_copy(self.compute, target, source, byte_count=nbytes, wait_for=list(waits))
+        return target
+
+    def zero(self, buffer: Any, nbytes: int) -> None:
+        if nbytes:
+            pattern = _ZEROS[: min(nbytes & -nbytes, _ZEROS.size)]
+            _fill(self.compute, buffer, pattern, 0, nbytes)
+
+    def download(
+        self, flight: Flight, buffer: Any, host: Array, offset: int = 0, after: Any = None
+    ) -> None:
+        """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
+        if not host.nbytes:
+            return
+        large = host.nbytes >= SMALL
+        queue = self._download if after and large and self.overlaps else self.compute
+        waits = None if queue is self.compute else [after]
+        event = _read(queue, buffer, host, offset, waits, False)
+        flight.track(queue, event, "download" if large else "")
+
+    def synchronize(self, flight: Flight, wrapped: Any) -> None:
+        """OpenCL promises a kernel's writes to a wrapped array only after a map."""
+        view, _ = cl.enqueue_map_buffer(
+            self.compute,
+            wrapped,
+            cl.map_flags.READ,
+            0,
+            (wrapped.size,),
+            np.uint8,
+            is_blocking=False,
+        )
+        flight.track(self.compute, view.base.release(self.compute))  # type: ignore[union-attr]
+
+    def trim(self) -> None:
+        """Ragged sizes would otherwise fill the device with cached buffers."""
+        for pool in (self._pool, self._device.allocator):
+            if pool.managed_bytes - pool.active_bytes > self._cached_bytes:
+                pool.free_held()
+
+    def free_caches(self) -> None:
+        self._pool.free_held()
+        self._device.allocator.free_held()
+        for constant in self.constants.values():
+            constant.buffer = None
+
+    def _can_wrap(self, host: Array) -> bool:
+        # PoCL crashes on a misaligned vector.
+        return self._device.in_place and host.nbytes >= SMALL and not host.ctypes.data % self.align
+
+    def _wrap(self, host: Array, access: int) -> Any:
+        return cl.Buffer(self._device.context, access | _IN_PLACE, hostbuf=host)
