@@ -12,7 +12,16 @@ import pyopencl as cl
 
 from gpupool.tasks.binding import Binding, Launch, Output
 from gpupool.tasks.kernel import Kernel, Local
-from gpupool.transport.parcels import ALIGN, BARE, TUPLE, Parcel, Skeleton, flat, unpack_call
+from gpupool.transport.parcels import (
+    ALIGN,
+    BARE,
+    TUPLE,
+    Parcel,
+    Pickler,
+    Skeleton,
+    flat,
+    unpack_call,
+)
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import DENSE, Stack, rows_of
@@ -312,8 +321,7 @@ def _finished(launch: Launch, outputs: tuple[Array, ...]) -> Parcel:
         launch.finish(*outputs) if launch.finish else outputs if len(outputs) > 1 else outputs[0]
     )
     parcel = flat(TUPLE, value, True) if type(value) is tuple else flat(BARE, (value,), True)
-    assert parcel is not None, "finish gives arrays and scalars"
-    return parcel
+    return parcel or Pickler().parcel(value)
 
 
 def _by_value(argument: Any) -> Any:
