@@ -20,6 +20,7 @@ from gpupool.errors import (
 from gpupool.jobs.futures import TaskFuture
 from gpupool.pool import Pool
 from gpupool.tasks.current import current
+from gpupool.tasks.fuse import fuse
 from gpupool.tasks.kernel import Kernel, Local
 from gpupool.tasks.on_device import on_device
 from gpupool.transport.segments import Broadcast
@@ -46,5 +47,6 @@ __all__ = [
     "WorkerInfo",
     "current",
     "devices",
+    "fuse",
     "on_device",
 ]

@@ -1,0 +1,53 @@
+"""What a trace records: nodes for the device and steps for the host."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpupool.tasks.fuse.dtypes import DType
+from gpupool.tasks.fuse.host import HostProgram
+from gpupool.tasks.fuse.shapes import Axes, Shape
+
+ARRAY_INPUT, SCALAR_INPUT = "array", "scalar"
+
+
+class Node(NamedTuple):
+    """One value per element: an input, or `code` applied to earlier nodes."""
+
+    code: str
+    dtype: DType
+    axes: Axes
+    operands: tuple[int, ...] = ()
+
+
+class Output(NamedTuple):
+    """A node that is stored, or reduced with the ufunc of that name."""
+
+    node: int
+    reduction: str | None = None
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    host: HostProgram = field(default_factory=HostProgram)
+    shapes: list[Shape] = field(default_factory=list)  # of the arrays in the traced row
+    input_slots: dict[int, int] = field(default_factory=dict)  # by node
+    output_slots: list[tuple[Output, int]] = field(default_factory=list)
+    # By identity and dtype, so that a constant in a loop is passed once. Holds the object too.
+    lifted: dict[tuple[int, DType], tuple[int, Any]] = field(default_factory=dict)
+    # The formula looked at a shape, or at a scalar argument's value.
+    depends_on_values: bool = False
+
+    def add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def add_input(self, node: Node, slot: int) -> int:
+        index = self.add(node)
+        self.input_slots[index] = slot
+        return index
+
+    def add_output(self, output: Output) -> int:
+        slot = self.host.new_slot()
+        self.output_slots.append((output, slot))
+        return slot
