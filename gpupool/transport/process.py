@@ -35,7 +35,7 @@ class Child:
             ours.callback(os.close, self._stacks)
 
             self._popen = _Process(_ENTRY_POINT, driver, far_end.fileno(), self._stacks).launch(
-                environment | {"OCL_ICD_VENDORS": driver, "OCL_ICD_FILENAMES": ""},
+                environment | {"OCL_ICD_VENDORS": driver},
                 [far_end.fileno(), self._stacks, lifeline.child_end],
             )
             self.pid = self._popen.pid
@@ -109,6 +109,9 @@ class _Process(context.SpawnProcess):  # type: ignore[misc]
 
     def launch(self, environment: dict[str, str], fds: list[int]) -> subprocess.Popen[bytes]:
         paths = [path or process.ORIGINAL_DIR for path in sys.path]
+        environment = os.environ | environment
+        # It would load other drivers too, and set to "" it makes the ICD loader corrupt the heap.
+        environment.pop("OCL_ICD_FILENAMES", None)
         with open(os.memfd_create("gpupool-spawn"), "w+b") as boot:
             context.set_spawning_popen(self)
             try:
@@ -119,7 +122,7 @@ class _Process(context.SpawnProcess):  # type: ignore[misc]
             boot.seek(0)
             return subprocess.Popen(
                 spawn.get_command_line(pipe_handle=boot.fileno()),
-                env=os.environ | environment,
+                env=environment,
                 pass_fds=[boot.fileno(), *fds],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
