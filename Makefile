@@ -2,19 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+EVERYTHING := $(VENV)/.has-cpu,check,dask,examples,bench,test
+
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.has-cpu
 	$(BIN)/python examples/quick_start.py
 
-test: $(VENV)/.has-cpu,examples,test
+test: $(EVERYTHING)
 	$(BIN)/python -m pytest
 
-lint: $(VENV)/.has-cpu,examples,test $(VENV)/.has-lint
+lint: $(EVERYTHING) $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(EVERYTHING)
+	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

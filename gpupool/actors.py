@@ -62,12 +62,9 @@ class Life(Sink):
 
     def create(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:
-            for name, *call in [(CREATE, args, kwargs), *[(SAVE, (), {})] * bool(self._every)]:
-                future = self.call(name, *call[0], **call[1])
-                try:
-                    future.result()
-                finally:
-                    future.abort()  # if it was interrupted
+            _wait_or_abort(self.call(CREATE, *args, **kwargs))
+            if self._every:  # state that cannot be copied is an error now, not at the crash
+                _wait_or_abort(self.call(SAVE))
         except BaseException:
             self.release()
             raise
@@ -240,6 +237,13 @@ class Life(Sink):
         error = StateLostError(f"the state of this {self._name} is lost.{advice}\n{self._lost}")
         error.__cause__ = self._lost
         return error
+
+
+def _wait_or_abort(future: TaskFuture[Any]) -> None:
+    try:
+        future.result()
+    finally:
+        future.abort()
 
 
 def _own(name: str, *args: Any) -> _Call:

@@ -209,9 +209,12 @@ class Calls(abc.ABC):
 
     def asarray(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         """The array itself if it is in shared memory, and otherwise a copy that is."""
-        if type(array) is np.ndarray and segment_of(array):
-            if dtype is None or array.dtype == dtype:
-                return array
+        if (
+            type(array) is np.ndarray
+            and segment_of(array)
+            and array.dtype == (dtype or array.dtype)
+        ):
+            return array
         return self._shared_copy(array, dtype)
 
     @property

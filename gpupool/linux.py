@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from gpupool.errors import GpuPoolError
 
@@ -38,7 +39,7 @@ def cores() -> int:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = span

@@ -148,7 +148,8 @@ class Pool(Calls):
         named = selection.listed(wanted)
         known = named is not None and all(isinstance(item, DeviceInfo) for item in named)
         with survey(self._start_timeout, [] if known else None) as found:
-            among, failures = found.devices, []
+            among = found.devices
+            failures: list[str] = []
             while chosen := selection.for_pool(wanted, among):
                 coordinator = self._launch(chosen, found)
                 workers = coordinator.scheduler.workers
@@ -194,7 +195,7 @@ class Pool(Calls):
         limit = int(self._memory_limit or linux.memory_allowed() // 4)
         staging = min(_STAGING_BYTES, max(_SMALLEST_STAGING, limit // 2 // len(devices)))
         given = self._build_options
-        initializer = self._initializer and TaskCache(0).get(*unwrap(self._initializer))[0]
+        initializer = TaskCache(0).get(*unwrap(self._initializer))[0] if self._initializer else None
         return Config(
             devices=devices,
             build_options=[split_options(given(d) if callable(given) else given) for d in devices],

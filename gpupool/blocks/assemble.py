@@ -83,9 +83,8 @@ class Assembly:
         return (*part.shape[:axis], self._split.length, *part.shape[axis + 1 :])
 
     def _make(self, part: Array) -> Array:
-        if isinstance(part, np.ma.MaskedArray):
-            return np.ma.masked_all(self._whole_shape(part), part.dtype)  # type: ignore[no-any-return]
-        return np.empty(self._whole_shape(part), part.dtype)
+        whole = np.empty(self._whole_shape(part), part.dtype)
+        return np.ma.MaskedArray(whole, True) if isinstance(part, np.ma.MaskedArray) else whole
 
     def _check(self, out: Any) -> bool:
         """Refuse an unusable `out`. Gives whether it is also an input."""
@@ -94,7 +93,7 @@ class Assembly:
             raise TypeError(f"out is an array or a tuple of arrays, not a {type(out).__name__}.")
         if self._length(out) != split.length:
             raise ValueError(
-                f"out has shape {out.shape}, but needs length {split.length} along axis {split.axis}."
+                f"out has shape {out.shape}, but needs length {split.length} on axis {split.axis}."
             )
         if isinstance(out, np.ndarray) and not out.flags.writeable:
             raise ValueError("out is read-only.")
@@ -113,7 +112,7 @@ class Assembly:
             got = f"shape {part.shape}" if isinstance(part, np.ndarray) else type(part).__name__
             halo = ", halo included" if self._split.halo else ""
             raise ValueError(
-                f"a block of {rows} rows along axis {self._split.axis}{halo} gave a result of {got}. "
+                f"a block of {rows} rows on axis {self._split.axis}{halo} gave a result of {got}. "
                 "map_blocks needs an array with a row for each. To combine smaller results, use "
                 "map_reduce."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gpupool.blocks.assemble import Assembly
 from gpupool.blocks.split import Split
@@ -17,6 +17,8 @@ from gpupool.jobs.stream import Stream, Window
 from gpupool.tasks.task import explained
 from gpupool.transport.messages import Block
 from gpupool.transport.parcels import Parcel, pack_call
+
+T = TypeVar("T")
 
 
 class _Blocks:
@@ -89,12 +91,12 @@ def map_reduce(
     settings: Settings,
     fn: Any,
     split: Split,
-    combine: Callable[[Any, Any], Any],
+    combine: Callable[[T, T], T],
     progress: Progress,
-) -> Any:
+) -> T:
     window = Window(engine.coordinator, ordered=True, keep_errors=False)
     window.feed(_Blocks(split, None).rows(engine, fn, settings, window), finite=True)
-    results: Stream[Any] = Stream(window, engine, split.count, progress)
+    results: Stream[T] = Stream(window, engine, split.count, progress)
     try:
         with engine.coordinator.held():
             return functools.reduce(combine, results)

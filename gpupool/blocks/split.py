@@ -55,11 +55,12 @@ class Split:
             )
         if halo < 0 or (block is not None and operator.index(block) < 1):
             raise ValueError(f"halo must be 0 or more and block 1 or more, not {halo} and {block}.")
-        if boundary is not None and boundary not in _NEAR_MODES + _WHOLE_AXIS_MODES:
+        modes = _NEAR_MODES + _WHOLE_AXIS_MODES
+        if boundary is not None and boundary not in modes:
             hint = _FROM_SCIPY.get(boundary)
             raise ValueError(
-                f"boundary is None or a numpy.pad mode ({', '.join(_NEAR_MODES + _WHOLE_AXIS_MODES)})"
-                f", not {boundary!r}." + (f" SciPy's {boundary!r} is {hint!r}." if hint else "")
+                f"boundary is None or a numpy.pad mode ({', '.join(modes)}), not {boundary!r}."
+                + (f" SciPy's {boundary!r} is {hint!r}." if hint else "")
             )
         self.length = lengths[0]
         self.block = block or self._default_block()
@@ -110,9 +111,11 @@ class Split:
     def _slice(self, position: int, start: int, stop: int) -> Array:
         source, index = self.arguments[position], along(self.axes[position], start, stop)
         if isinstance(source, np.ndarray):
-            return np.asarray(source[index]) if isinstance(source, np.memmap) else source[index]
+            part: Array = source[index]
+            return np.asarray(part) if isinstance(part, np.memmap) else part
         with self.lock:
-            return np.asanyarray(source[index])
+            part = np.asanyarray(source[index])
+        return part
 
     def _margin(self, position: int) -> tuple[Array, Array]:
         """What lies before and after an array. Most modes need only its two ends."""
@@ -145,6 +148,7 @@ def _itemsize(source: Any) -> int:
 
 
 def _join(parts: Sequence[Array], axis: int) -> Array:
-    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
-        return np.ma.concatenate(parts, axis)  # type: ignore[no-any-return]
-    return np.concatenate(parts, axis, dtype=parts[0].dtype)
+    joined = np.concatenate([np.asarray(part) for part in parts], axis, dtype=parts[0].dtype)
+    if not any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return joined
+    return np.ma.MaskedArray(joined, np.concatenate(list(map(np.ma.getmaskarray, parts)), axis))

@@ -214,9 +214,10 @@ class Scheduler:
             aborted = [when for row, when in head.aborted.items() if row.chunk is head]
             if aborted and now > max(min(aborted), worker.since) + ABORT_GRACE:
                 self._replace(worker, Replace(worker.index, "abort"))
-            elif len(worker.chunks) > 1 or len(head.rows) - head.answered > 1:
-                if worker.overdue(now) or (someone_idle and now - worker.since > HORIZON):
-                    self._actions.append(Recall(worker.index))
+            elif (len(worker.chunks) > 1 or len(head.rows) - head.answered > 1) and (
+                worker.overdue(now) or (someone_idle and now - worker.since > HORIZON)
+            ):
+                self._actions.append(Recall(worker.index))
 
     def stopped(self, error: type[BaseException], message: str) -> list[Action]:
         """Every worker is gone for good."""
@@ -327,9 +328,9 @@ class Scheduler:
             if theirs and other.model != worker.model and other.state is State.READY:
                 each = theirs.seconds(1, row.nbytes)
                 stuck = other.chunks and other.overdue(self._now)
-                if 2 * each < mine and not stuck and self._may_take(other, place):
-                    if other.load + each * len(group.rows) < 2 * (worker.load + mine):
-                        return True
+                sooner = other.load + each * len(group.rows) < 2 * (worker.load + mine)
+                if 2 * each < mine and sooner and not stuck and self._may_take(other, place):
+                    return True
         return False
 
     def _cut(

@@ -120,7 +120,11 @@ class Supervisor:
         pairs = [(slot, slot.link) for slot in self._slots]
         return [
             WorkerInfo(
-                s.index, s.device, link and link.child.pid, s.restarts, bool(link and link.ready)
+                s.index,
+                s.device,
+                link.child.pid if link else None,
+                s.restarts,
+                bool(link and link.ready),
             )
             for s, link in pairs
         ]
@@ -145,7 +149,7 @@ class Supervisor:
                 slot.deadline, slot.failed_starts = None, 0
                 self._host.scheduler.worker_ready(slot.index)
                 self._check_started()
-            case messages.Ready(error):
+            case messages.Ready(tuple() as error):
                 if not self.started.done():
                     self.started.set_result(error)
                 slot.failed_starts = _RESTART_TRIES

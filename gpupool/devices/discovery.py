@@ -15,7 +15,7 @@ from gpupool import linux
 from gpupool.devices.drivers import find_drivers
 from gpupool.devices.info import DeviceInfo
 from gpupool.transport.messages import hear
-from gpupool.transport.process import Child, describe_exit
+from gpupool.transport.process import Child, describe_exit, tidy_stack
 
 log = logging.getLogger("gpupool")
 
@@ -90,7 +90,7 @@ def _last_words(child: Child) -> str:
     words = describe_exit(child.reap())
     with contextlib.suppress(BlockingIOError):
         words += "\n" + os.read(child.stderr, 1 << 16).decode(errors="replace")[-2000:]
-    return words.strip()
+    return f"{words}\n{tidy_stack(child.read_stack())}".strip()
 
 
 def _report(found: Survey, driver: str, problem: str) -> None:

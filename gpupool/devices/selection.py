@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from gpupool.devices.discovery import survey
 from gpupool.devices.info import DeviceInfo
@@ -34,7 +34,8 @@ def listed(selection: Selection | None) -> Sequence[int | DeviceInfo] | None:
     """The selection as a list, if it names its devices one by one."""
     if selection is None or isinstance(selection, str) or callable(selection):
         return None
-    return selection if isinstance(selection, Sequence) else [selection]
+    items: Any = selection
+    return list(items) if isinstance(items, Iterable) else [items]
 
 
 def matching(selection: Selection, among: Sequence[DeviceInfo]) -> list[DeviceInfo]:

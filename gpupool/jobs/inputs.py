@@ -13,8 +13,14 @@ from gpupool.tasks.kernel import Template
 from gpupool.tasks.task import unwrap
 from gpupool.transport.segments import Broadcast
 
-_CONTAINERS = (list, tuple, range, deque, set, np.ndarray, type({}.values()), itertools.repeat)
-_THEIR_ITERATORS = tuple(type(iter(empty)) for empty in ([], (), range(0), deque(), {}.values()))
+_EMPTY: list[Iterable[Any]] = [[], (), range(0), deque(), set(), {}.values()]
+_STORED = (
+    *map(type, _EMPTY),
+    *map(type, map(iter, _EMPTY)),
+    np.ndarray,
+    itertools.repeat,
+    Broadcast,
+)
 
 
 def zipped(function: Any, iterables: Sequence[Any]) -> tuple[Iterator[Any], int | None]:
@@ -41,10 +47,10 @@ def zipped(function: Any, iterables: Sequence[Any]) -> tuple[Iterator[Any], int 
     return zip(*columns, strict=False), total
 
 
-def is_stored(iterable: Iterable[Any]) -> bool:
+def is_stored(iterable: Any) -> bool:
     """Whether its items already exist. A generator may instead refill one buffer for each."""
     if type(iterable) is zip:
         return all(map(is_stored, iterable.__reduce__()[1]))
     if type(iterable) is type(iter(np.empty(0))):
         return all(isinstance(each, np.ndarray | tuple) for each in iterable.__reduce__()[1])
-    return isinstance(iterable, (*_CONTAINERS, *_THEIR_ITERATORS, Broadcast))
+    return isinstance(iterable, _STORED)

@@ -13,11 +13,14 @@ class Current(Protocol):
     device: DeviceInfo
     address: tuple[int, int]  # platform and device index, as this process sees them
     context: Any  # pyopencl.Context
-    queue: Any  # pyopencl.CommandQueue, in order
     allocator: Any  # pyopencl.tools.MemoryPool, for work on `queue`
     index: int  # the worker's number, stable over restarts
     state: dict[Any, Any]  # lasts as long as the process
     block: slice | None  # in map_blocks and map_reduce: this block's slice, halo included
+
+    @property
+    def queue(self) -> Any:
+        """An in-order pyopencl.CommandQueue."""
 
     def build(self, source: str, options: str | Sequence[str] = ()) -> Any:
         """A cached program, with cached kernels as attributes."""

@@ -11,8 +11,17 @@ from typing import Any
 import numpy as np
 
 _ELEMENTS = {
-    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
-    "long": "i8", "ulong": "u8", "half": "f2", "float": "f4", "double": "f8",
+    "char": "i1",
+    "uchar": "u1",
+    "short": "i2",
+    "ushort": "u2",
+    "int": "i4",
+    "uint": "u4",
+    "long": "i8",
+    "ulong": "u8",
+    "half": "f2",
+    "float": "f4",
+    "double": "f8",
 }
 _COMPLEX = {"cfloat_t": "c8", "cdouble_t": "c16", "complex64_t": "c8", "complex128_t": "c16"}
 

@@ -124,7 +124,7 @@ class Setup(NamedTuple):
     """On the socket pair, with the descriptors of the ZeroMQ socket and of the status page."""
 
     identity: bytes
-    index: int
+    worker: int
     device: Any
     build_options: tuple[str, ...]
     staging: int
@@ -184,7 +184,9 @@ def hear(control: socket.socket) -> tuple[Any, list[int]]:
     return decode(data) if data else None, fds
 
 
-_EVENTS, _MORE, _READABLE, _SNDMORE = map(int, (zmq.EVENTS, zmq.RCVMORE, zmq.POLLIN, zmq.SNDMORE))
+_EVENTS, _MORE, _READABLE, _SNDMORE = (
+    flag.value for flag in (zmq.EVENTS, zmq.RCVMORE, zmq.POLLIN, zmq.SNDMORE)
+)
 
 
 class Channel:

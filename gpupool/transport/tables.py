@@ -23,7 +23,7 @@ from gpupool.transport.segments import Array, Shape
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
 DENSE = 1  # the `align` that leaves no gaps
 
-Run: TypeAlias = tuple[list[Skeleton], list[Any]]  # a skeleton per row; described columns
+Run: TypeAlias = tuple[Sequence[Skeleton], list[Any]]  # a skeleton per row; described columns
 Copier: TypeAlias = Callable[[Sequence[tuple[Array, Any]]], None]
 
 
@@ -111,7 +111,7 @@ class Writer:
         self, parcels: Iterable[Parcel], align: int, copy: Copier, native: bool = False
     ) -> list[Run]:
         """Copy the parcels in. With `native`, their byte order is converted on the way."""
-        runs = []
+        runs: list[Run] = []
         for form, group in itertools.groupby(parcels, operator.attrgetter("form")):
             run = list(group)
             columns: list[Any] = []

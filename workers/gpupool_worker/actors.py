@@ -45,7 +45,7 @@ def _save(device: Device, instance: object) -> tuple[Any, ...]:
         parcel = _StatePickler(device).parcel(instance)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
-            f"the state of {type(instance).__qualname__} cannot be copied for a checkpoint: {error}. "
+            f"the state of {type(instance).__qualname__} cannot be checkpointed: {error}. "
             "Take programs from gpupool.current().build, and leave anything else out with "
             "__getstate__, to be made again in __setstate__."
         ) from error
@@ -87,14 +87,14 @@ class _StatePickler(Pickler):
             return _array, (obj.base_data, obj.shape, obj.dtype, obj.strides, obj.offset)
         if isinstance(obj, cl.Buffer | pyopencl.tools.PooledBuffer):
             return _buffer, (self._content(obj),)
-        if type(obj) is np.ndarray and type(obj.base) is np.ndarray and obj.size:
-            if obj.base.flags.c_contiguous and not obj.dtype.hasobject:
-                offset = obj.ctypes.data - obj.base.ctypes.data
-                return np.ndarray, (obj.shape, obj.dtype, obj.base, offset, obj.strides)
+        is_view = type(obj) is np.ndarray and type(obj.base) is np.ndarray and obj.size
+        if is_view and obj.base.flags.c_contiguous and not obj.dtype.hasobject:
+            offset = obj.ctypes.data - obj.base.ctypes.data
+            return np.ndarray, (obj.shape, obj.dtype, obj.base, offset, obj.strides)
         return super().reducer_override(obj)
 
     def _content(self, buffer: Any) -> Array:
-        if isinstance(buffer, cl.Buffer) and buffer.associated_memobject is not None:
+        if getattr(buffer, "associated_memobject", None) is not None:
             raise TypeError("a sub-buffer would lose the tie to its buffer")
         content = np.empty(buffer.size, np.uint8)
         cl.enqueue_copy(self._device.compute, content, buffer)

@@ -14,7 +14,6 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-import gpupool
 from gpupool.devices import quirks
 from gpupool.devices.info import DeviceInfo
 from gpupool.tasks.kernel import split_options
@@ -23,7 +22,7 @@ from gpupool.transport.status import PHASE, Phase
 from gpupool_worker import cache
 from gpupool_worker.faults import DeviceLost, translate
 
-_INCLUDE = Path(gpupool.__file__).parent / "include"
+_INCLUDE = Path(quirks.__file__).parent.parent / "include"
 _CACHED_PROGRAMS = 256
 _TEST_SOURCE = "kernel void echo(global int *out, int value) { *out = value; }"
 
@@ -45,7 +44,7 @@ class Device:
     def __init__(self, setup: Setup, page: memoryview) -> None:
         self.device: DeviceInfo = setup.device
         self.address = self.device.address
-        self.index = setup.index
+        self.index = setup.worker
         self.state: dict[Any, Any] = {}
         self.block: slice | None = None
         self.page = page

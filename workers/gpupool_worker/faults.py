@@ -24,7 +24,7 @@ _OUT_OF_MEMORY = (
     _CODES.OUT_OF_HOST_MEMORY,
 )
 _SPLIT = "Split the work with pool.map_blocks, or use smaller blocks."
-_ADVICE = {
+_ADVICE: dict[int | None, str] = {
     _CODES.MEM_OBJECT_ALLOCATION_FAILURE: f"The device is out of memory. {_SPLIT}",
     _CODES.INVALID_BUFFER_SIZE: f"A buffer is empty, or larger than the device allows. {_SPLIT}",
     _CODES.INVALID_WORK_GROUP_SIZE: "local must divide grid, and be within the device's limit.",
@@ -72,7 +72,7 @@ def translate(error: BaseException) -> BaseException:
         with contextlib.suppress(OSError):
             os.unlink(saved[1])
         text = text[: saved.start()]
-    ours: Exception = DeviceError(f"{text}. {_ADVICE.get(code, '')}".strip(), code)  # type: ignore[arg-type]
+    ours: Exception = DeviceError(f"{text}. {_ADVICE.get(code, '')}".strip(), code)
     if is_build_failure(error):
         log = re.sub(r"\A.*?Build on <.*?>:\s*", "", text, flags=re.DOTALL).strip()
         ours = BuildError(f"the OpenCL source does not compile:\n{log}", log)

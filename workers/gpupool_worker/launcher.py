@@ -74,7 +74,7 @@ class Launcher:
         task.prepared = _Prepared(self._device, task.function, self._transfers)
 
     def run(
-        self, flight: Flight, task: Task, skeletons: list[Skeleton], columns: list[Any]
+        self, flight: Flight, task: Task, skeletons: Sequence[Skeleton], columns: list[Any]
     ) -> None:
         """Run the rows of one run."""
         prepared: _Prepared = task.prepared
@@ -146,7 +146,8 @@ class Launcher:
         transfers, handle = self._transfers, prepared.handle
         destinations = dict(zip(prepared.returned, hosts, strict=True))
         waits: list[Any] = []
-        downloads, wrapped = [], []
+        downloads: list[tuple[Any, Array, int]] = []
+        wrapped = []
         for index, argument in enumerate(launch.arguments):
             if (host := destinations.get(index)) is None:
                 if isinstance(argument, np.ndarray):
@@ -195,7 +196,7 @@ class Launcher:
         flight: Flight,
         prepared: _Prepared,
         bind: Callable[[Skeleton, Sequence[Any]], Launch],
-        skeletons: list[Skeleton],
+        skeletons: Sequence[Skeleton],
         columns: list[Any],
     ) -> bool:
         """Launch an element-wise kernel once over all the rows, if they allow it."""

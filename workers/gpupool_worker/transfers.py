@@ -149,16 +149,16 @@ class Transfers:
 
     def synchronize(self, flight: Flight, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""
-        view, _ = cl.enqueue_map_buffer(
+        view, _ = _cl_any.enqueue_map_buffer(
             self.compute,
             wrapped,
             cl.map_flags.READ,
             0,
             (wrapped.size,),
-            np.uint8,
+            np.dtype(np.uint8),
             is_blocking=False,
         )
-        flight.track(self.compute, view.base.release(self.compute))  # type: ignore[union-attr]
+        flight.track(self.compute, view.base.release(self.compute))
 
     def trim(self) -> None:
         """Ragged sizes would otherwise fill the device with cached buffers."""
