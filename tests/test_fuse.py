@@ -1,10 +1,12 @@
 """Fused formulas as a user meets them: arguments, shapes, results, reductions and refusals."""
 
 import collections
+import dataclasses
 import math
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -71,6 +73,29 @@ def test_many_small_arrays(pool):
     rates = [0.25 * (row // 100) for row in range(500)]
     assert_same(pool.map(damped, arrays), [damped(x) for x in arrays])
     assert_same(pool.map(both, arrays, rates), list(map(both, arrays, rates)))
+
+
+def test_small_arrays_share_launches(device):
+    def count_launches():
+        import pyopencl as cl
+
+        launches = gpupool.current().state["launches"] = []
+        launch = cl.enqueue_nd_range_kernel
+        cl.enqueue_nd_range_kernel = lambda *args: launches.append(1) or launch(*args)
+
+    formula = gpupool.fuse(lambda x, y, gain: (x + y, gain * x))
+    xs = [np.arange(2 + row % 5, dtype=np.float32) + row for row in range(2000)]
+    with gpupool.Pool([device], initializer=count_launches) as pool:
+        results = pool.map(partial(formula, gain=2), xs, xs)
+        (launches,) = pool.run_everywhere(lambda: len(gpupool.current().state["launches"]))
+    assert 0 < launches < len(xs) / 4
+    np.testing.assert_array_equal(np.hstack(results), [2 * np.hstack(xs)] * 2)
+
+
+def test_shared_arrays(pool):
+    x, out = pool.asarray(X), pool.empty(X.shape, X.dtype)
+    pool.map_blocks(damped, x, out=out, block=7)
+    assert_same([out.copy(), *pool.map(damped, [x[::2]])], [damped(X), damped(X[::2])])
 
 
 def test_blocks_and_reductions_over_blocks(pool):
@@ -193,6 +218,7 @@ def fourier_series(x):
         (lambda x: np.add(x, x, dtype=np.result_type(x, np.int16)), BYTES),
         (lambda x: {"same": [x, x], "pair": Pair(x - 1, x + 1), "constant": 3}, X),
         (lambda x: x * [1, 2, 3, 4, 5], BYTES),
+        (lambda x: (x + np.arange(5), x + np.arange(5).reshape(5, 1)), BYTES),
         (in_place, X),
         (fourier_series, X),
     ],
@@ -247,6 +273,7 @@ def test_reductions(pool, dtype):
     assert_same(pool.map(formula, arrays), [formula(x) for x in arrays])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("special", [[np.nan], [np.inf], [np.inf, -np.inf], [3e38, 3e38]], ids=str)
 def test_reductions_of_special_values(pool, special):
     x = np.r_[np.ones(5000), special, np.ones(100)].astype(np.float32)
@@ -279,6 +306,13 @@ def test_only_double_precision_needs_it():
     assert not needs_fp64(lambda x, a: np.sin(x * (a / 3)) // 0.1 + x * 1j, X, 0.1)
     assert needs_fp64(lambda x: (x * np.float64(2)).astype(np.float32), X)
     assert needs_fp64(lambda x: x / 2, BYTES)
+
+
+def test_float64_is_refused_by_a_device_without_it(cpu):
+    with gpupool.Pool([dataclasses.replace(cpu, fp64=False)]) as pool:
+        assert_same(pool.map(damped, [X]), [damped(X)])
+        with pytest.raises(gpupool.NoDeviceError, match="float64"):
+            pool.map(damped, [X.astype(np.float64)])
 
 
 def test_numpys_errors_are_raised(pool):
@@ -328,10 +362,15 @@ def test_refusals_name_the_cause_and_the_way_out(pool, formula, x, message):
         pool.map(gpupool.fuse(formula), [x])
 
 
-def test_tracing_needs_neither_scipy_nor_pyopencl():
-    script = (
-        "import sys, gpupool, numpy as np\n"
-        "gpupool.fuse(np.sin).specialize((np.ones(3),), {})\n"
-        "assert not {'scipy', 'pyopencl'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_tracing_needs_neither_scipy_nor_pyopencl(script):
+    script("""
+        import sys, gpupool, numpy as np
+        gpupool.fuse(np.sin).specialize((np.ones(3),), {})
+        assert not {"scipy", "pyopencl"} & set(sys.modules)
+    """)
+
+
+def test_the_option_pricing_example():
+    example = Path(__file__).parent.parent / "examples/option_pricing.py"
+    output = subprocess.check_output([sys.executable, example, "10001"], text=True)
+    assert "NumPy" in output and "largest difference" in output

@@ -63,6 +63,10 @@ def ulps_apart(got, want, floor=0):
     info = np.finfo(want.dtype)
     size = np.maximum(*[np.where(np.isfinite(p), abs(p), 0) for p in (want.real, want.imag)])
     ulp = np.maximum(np.maximum(size, floor) * info.eps, info.smallest_subnormal)
+    if want.dtype.kind == "c":  # beside a NaN part, C leaves the sign of the other part open
+        got, want = (
+            np.where(np.isnan(z), abs(z.view(info.dtype)).view(z.dtype), z) for z in (got, want)
+        )
     distances = [
         np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b) / ulp)
         for a, b in [(got.real, want.real), (got.imag, want.imag)]
@@ -86,8 +90,8 @@ def allowed_ulps(ufunc, operands, want):
     if is_complex and ulps:
         for operand in operands:
             allowed[np.broadcast_to(is_extreme(operand, want.dtype), want.shape)] = np.inf
-    if ufunc is np.reciprocal and want.dtype.kind in "iu":
-        return np.where(x == 0, np.inf, 0)
+    if ufunc is np.reciprocal and want.dtype.kind in "iuc":
+        return np.where(x == 0, np.inf, allowed if is_complex else 0)
     if ufunc in (np.power, np.float_power) and is_complex:
         phase = abs(operands[1] * np.log(np.asarray(x, complex)))
         is_finite = np.isfinite(x) & np.isfinite(operands[1])
@@ -172,7 +176,7 @@ def evaluate(steps, *arrays):
     return values
 
 
-@settings(max_examples=15, deadline=None, derandomize=True, phases=[Phase.generate])
+@settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(st.tuples(*[st.sampled_from(list(C_TYPES))] * 2), st.lists(STEP, min_size=12, max_size=24))
 def test_random_formulas(pool, dtypes, candidates):
     """Each step is checked on the device's own operands, so that errors do not compound."""

@@ -33,8 +33,10 @@ class Graph:
     shapes: list[Shape] = field(default_factory=list)  # of the arrays in the traced row
     input_slots: dict[int, int] = field(default_factory=dict)  # by node
     output_slots: list[tuple[Output, int]] = field(default_factory=list)
-    # By identity and dtype, so that a constant in a loop is passed once. Holds the object too.
-    lifted: dict[tuple[int, DType], tuple[int, Any]] = field(default_factory=dict)
+    # Nodes made so far, so that a constant in a loop is passed once. Scalars go by identity, which
+    # keeps their values out of the source; the entry holds the object, so the id stays its own.
+    scalars: dict[tuple[int, DType], tuple[int, Any]] = field(default_factory=dict)
+    captured: dict[tuple[Shape, DType, bytes], int] = field(default_factory=dict)
     # The formula looked at a shape, or at a scalar argument's value.
     depends_on_values: bool = False
 

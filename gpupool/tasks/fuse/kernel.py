@@ -28,8 +28,7 @@ class FusedKernel(Kernel):
         local = LANES if reduces else None
         super().__init__(program.source, "fused", local=local, dtypes=program.dtypes)
         self.needs_fp64 = program.needs_fp64
-        captures_arrays = not set(graph.host.arrays) <= set(graph.host.arguments.values())
-        self.elementwise = program.is_flat and not captures_arrays
+        self.elementwise = program.is_flat and not graph.captured
 
         slot_of = graph.input_slots
         self._host, self._result, self._lengths = graph.host, result, program.lengths

@@ -49,20 +49,18 @@ def node_of(graph: Graph, value: Any, dtype: DType) -> int:
             f"Compute the reduction in one call, and pass it to the next. Otherwise: {ON_DEVICE}",
         )
     key = id(value), dtype
-    if key not in graph.lifted:
+    if key not in graph.scalars:
         slot = slot_of(graph, on_host(dtype.type, value))
-        graph.lifted[key] = graph.add_input(Node(SCALAR_INPUT, dtype, ()), slot), value
-    return graph.lifted[key][0]
+        graph.scalars[key] = graph.add_input(Node(SCALAR_INPUT, dtype, ()), slot), value
+    return graph.scalars[key][0]
 
 
 def _captured_array(graph: Graph, value: Any, dtype: DType) -> int:
     snapshot = np.array(value, dtype, order="C")
-    key = id(value), dtype
-    # The formula may have changed the array since its last use.
-    if key not in graph.lifted or graph.lifted[key][1].tobytes() != snapshot.tobytes():
-        index = array_input(graph, snapshot, graph.host.new_slot(snapshot)).index
-        graph.lifted[key] = index, snapshot
-    return graph.lifted[key][0]
+    key = snapshot.shape, dtype, snapshot.tobytes()
+    if key not in graph.captured:
+        graph.captured[key] = array_input(graph, snapshot, graph.host.new_slot(snapshot)).index
+    return graph.captured[key]
 
 
 def type_of(value: Any) -> Any:

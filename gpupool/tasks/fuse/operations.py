@@ -67,7 +67,7 @@ UFUNCS: dict[str, Operation] = {
     "divmod": _op(iuf=("floor_divide_$T({0}, {1})", "remainder_$T({0}, {1})")),
     "fmod": _op(iu="fmod_$T({0}, {1})", f="fmod({0}, {1})"),
     "negative": _op(iu="-($U){0}", fc="-{0}"),
-    "positive": _op(iufc="{0}"),
+    "positive": _op(biufc="{0}"),
     "absolute": _op(0, 4, b="{0}", iu="magnitude_$T({0})", f="fabs({0})", c="${C}_abs({0})"),
     "fabs": _op(f="fabs({0})"),
     "sign": _op(

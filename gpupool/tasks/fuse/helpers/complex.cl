@@ -22,10 +22,7 @@ static inline $T sign_$T($T z)
     return size == 0 ? ($T)(0) : z / size;
 }
 
-static inline $T reciprocal_$T($T z)
-{
-    return z.x == 0 && z.y == 0 ? ($T)(NAN) : ${C}_div(($T)(1, 0), z);
-}
+static inline $T reciprocal_$T($T z) { return ${C}_div(($T)(1, 0), z); }
 
 static inline $T scalar_power_$T($T a, $T b)
 {
