@@ -1,0 +1,1 @@
+"""gpupool against what users would pick instead. Run `python -m benchmarks --help`."""

@@ -1,0 +1,72 @@
+"""The work of `kernels`, as each of gpupool's kinds of task."""
+
+import functools
+
+import numpy as np
+import pyopencl.array as cl_array
+
+import gpupool
+from benchmarks import kernels
+
+
+def _program():
+    return gpupool.current().build(kernels.SOURCE)
+
+
+def _affine(x):
+    y = cl_array.empty_like(x)
+    _program().affine(x.queue, x.shape, None, x.data, y.data)
+    return y
+
+
+def _sum_count(x):
+    return -(-x.size // 64) if x.size < 1 << 20 else 1 << 14
+
+
+def _partial_sums(x):
+    y = cl_array.empty(x.queue, _sum_count(x), x.dtype, allocator=x.allocator)
+    _program().partial_sums(x.queue, y.shape, None, x.data, y.data, np.uint64(x.size))
+    return y
+
+
+@gpupool.on_device
+def affine_on_device(x):
+    return _affine(x)
+
+
+@gpupool.on_device
+def sums_on_device(x):
+    return _partial_sums(x)
+
+
+class Affine:
+    """An actor. A method is a plain callable or `on_device`, never one of the other kinds."""
+
+    def callable(self, x):
+        return kernels.affine(x)
+
+    @gpupool.on_device
+    def on_device(self, x):
+        return _affine(x)
+
+
+KERNEL = gpupool.Kernel(kernels.SOURCE, "affine")
+SPIN = gpupool.Kernel(kernels.SOURCE, "spin")
+
+AFFINE = {
+    "Kernel": KERNEL,
+    "on_device": affine_on_device,
+    "fuse": gpupool.fuse(kernels.affine),
+    "callable": kernels.affine,
+}
+
+# Each gives numbers whose sum is the block's.
+SUMS = {
+    "Kernel": functools.partial(
+        gpupool.Kernel(kernels.SOURCE, "partial_sums", shape=_sum_count, grid=_sum_count),
+        n=lambda x: x.size,
+    ),
+    "on_device": sums_on_device,
+    "fuse": gpupool.fuse(kernels.total),
+    "callable": kernels.total,
+}
