@@ -11,19 +11,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupool import linux
 from gpupool.coordinator import staging
 from gpupool.coordinator.area import Area
 from gpupool.coordinator.budget import Budget
+from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import (
     Action,
@@ -45,7 +45,7 @@ from gpupool.coordinator.scheduler import Scheduler, Worker
 from gpupool.coordinator.supervisor import Config, Supervisor
 from gpupool.errors import CrashError, HangError, PoolClosedError, locate
 from gpupool.transport.copying import Threads
-from gpupool.transport.messages import SPIN_SECONDS, Answer, Freed, decode
+from gpupool.transport.messages import Answer, Freed, decode
 from gpupool.transport.process import Child
 
 _TICK = 0.025
@@ -55,7 +55,7 @@ _JOIN_SECONDS = 2.0
 _COPY_THREADS = 16
 
 
-class Coordinator:
+class Coordinator(Dispatcher):
     def __init__(self, config: Config, children: dict[int, Child], record: Record) -> None:
         self.config, self.record = config, record
         copiers = max(2, min(_COPY_THREADS, linux.cores()))
@@ -96,6 +96,10 @@ class Coordinator:
 
     # For any thread
 
+    @property
+    def width(self) -> int:
+        return len(self.config.devices)
+
     def post(self, function: Callable[..., object], *args: Any) -> bool:
         """Have the coordinator's thread call this. False if it has stopped."""
         if os.getpid() != self._pid:
@@ -120,7 +124,6 @@ class Coordinator:
         self.post(self.scheduler.rows_cancelled, rows, abort, time.monotonic())
 
     def hold(self) -> Callable[[], None]:
-        """Keep `close` waiting until the function that this returns is called."""
         token = object()
         self._holds.add(token)
 
@@ -131,16 +134,7 @@ class Coordinator:
 
         return release
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        release = self.hold()
-        try:
-            yield
-        finally:
-            release()
-
     def close(self, terminate: bool = False) -> None:
-        """Stop once all work has ended, or with `terminate` at once. Does not wait."""
         self._closing = True
         self._terminating |= terminate
         self.post(int)
@@ -181,40 +175,36 @@ class Coordinator:
             self._shut_down(reason)
 
     def _serve(self) -> None:
+        # It blocks and never spins: a spinning thread would keep the GIL from the caller's.
         ticked = active = time.monotonic()
         while not self._terminating:
-            busy = self.receive()
-            # After the answers, so that what a task printed is forwarded before its result.
-            self._dispatch(0)
-            busy |= self._take_posts()
+            if self.receive():
+                self._dispatch(0)  # so that what a task printed is forwarded before its result
+            elif not self._inbox:
+                timed = self.scheduler.held or self.supervisor.needs_ticks
+                self._sleep(min(ticked + _TICK, self.scheduler.wake_at) if timed else None)
+                ticked = ticked if timed else time.monotonic()
+                if self.receive():
+                    self._dispatch(0)
+            self._take_posts()
             now = time.monotonic()
             if now - ticked >= _TICK:
+                self._dispatch(0)
                 self.scheduler.ticked(now)
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
                 self.supervisor.tick(min(now - ticked, _LONGEST_TICK), quiet)
                 ticked = now
-            elif not busy and now - active < SPIN_SECONDS:
-                os.sched_yield()
-                continue
-            busy |= self._act(now)
+            while actions := self.scheduler.plan(now):
+                active = now
+                for action in actions:
+                    self._perform(action)
             if self._closing and self._stop_if_idle():
                 return
-            if busy:
-                active = time.monotonic()
-            elif not self.receive():
-                timed = self.scheduler.held or self.supervisor.needs_ticks
-                wake_at = min(ticked + _TICK, self.scheduler.wake_at) if timed else math.inf
-                self._sleep(wake_at - now)
-                if not timed:
-                    ticked = time.monotonic()
-            else:
-                self._dispatch(0)
-                self._act(now)
 
-    def _sleep(self, seconds: float) -> None:
+    def _sleep(self, until: float | None) -> None:
         self._asleep = True
         if not self._inbox:
-            self._dispatch(None if seconds == math.inf else max(seconds, 0) * 1000)
+            self._dispatch(None if until is None else max(until - time.monotonic(), 0) * 1000)
         self._asleep = False
 
     def _dispatch(self, timeout_ms: float | None) -> None:
@@ -223,20 +213,10 @@ class Coordinator:
             if self._handlers.get(fd) is handler and not handler():
                 self.unwatch(fd)
 
-    def _take_posts(self) -> bool:
-        count = len(self._inbox)
-        for _ in range(count):
+    def _take_posts(self) -> None:
+        for _ in range(len(self._inbox)):
             function, args = self._inbox.popleft()
             function(*args)
-        return count > 0
-
-    def _act(self, now: float) -> bool:
-        acted = False
-        while actions := self.scheduler.plan(now):
-            acted = True
-            for action in actions:
-                self._perform(action)
-        return acted
 
     def _stop_if_idle(self) -> bool:
         with self._lock:
@@ -377,7 +357,10 @@ class Coordinator:
                 threads.close(_JOIN_SECONDS)
             os.close(self._wake)
             self._handlers.clear()
-            self.finished.set()
+            try:
+                self.record.close()
+            finally:
+                self.finished.set()
 
 
 def _now(function: Callable[..., object], *args: Any) -> None:

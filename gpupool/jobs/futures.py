@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
-from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ T = TypeVar("T")
 class TaskFuture(Future[T]):
     """A `concurrent.futures.Future` that can also stop a task that is running."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Dispatcher) -> None:
         super().__init__()
         self._coordinator = coordinator
         self._row: Row | None = None
@@ -87,7 +87,7 @@ class TaskFuture(Future[T]):
         return row
 
 
-def _call_back(coordinator: Coordinator, fn: Callable[[Any], object], future: Future[Any]) -> None:
+def _call_back(coordinator: Dispatcher, fn: Callable[[Any], object], future: Future[Any]) -> None:
     # On a thread of its own, so that a callback may submit and wait.
     release = coordinator.hold()
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 from gpupool.jobs.progress import Progress, showing
 
@@ -15,7 +15,7 @@ _AHEAD_ROWS = 16384  # so that a job that fails early is not first read in full
 
 
 class Gather(Sink):
-    def __init__(self, coordinator: Coordinator, keep_errors: bool = False) -> None:
+    def __init__(self, coordinator: Dispatcher, keep_errors: bool = False) -> None:
         self.coordinator = coordinator
         self.results: dict[Any, Any] = {}  # by index
         self.error: BaseException | None = None

@@ -9,19 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.coordinator.loop import Coordinator
 from gpupool.coordinator.model import Job, Row, Sink, Source
 from gpupool.coordinator.supervisor import WorkerInfo
-from gpupool.devices.selection import Selection, matching
-from gpupool.errors import DeviceError, NoDeviceError
+from gpupool.devices.selection import Selection
+from gpupool.jobs.engine import Backend
+from gpupool.jobs.engine import Engine as Engine
 from gpupool.tasks.kernel import Template
-from gpupool.tasks.task import Task, TaskCache, explained, unwrap
+from gpupool.tasks.task import Task, explained, unwrap
 from gpupool.transport.messages import Kind
-from gpupool.transport.parcels import TUPLE, Parcel, flat, pack_call
+from gpupool.transport.parcels import TUPLE, flat, pack_call
 from gpupool.transport.segments import Access, Broadcast, Ref
-
-_INVALID_BUFFER_SIZE = -61
-_ROW_BYTES = 2048  # what a row and its future take, even with no arrays
 
 
 @dataclass(frozen=True)
@@ -47,38 +44,10 @@ def check_positive(kind: type, **settings: Any) -> None:
             raise ValueError(f"{name} must be a {whole}number above zero, not {value!r}.")
 
 
-class Engine:
-    """A started pool, as its calls see it."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self.coordinator = coordinator
-        self.devices = coordinator.config.devices  # by worker
-        self.tasks = TaskCache(coordinator.budget.limit // 4)
-        self.everywhere = frozenset(range(len(self.devices)))
-        self.smallest_allocation = min(device.max_allocation for device in self.devices)
-
-    def workers_for(self, selection: Selection | WorkerInfo | None) -> frozenset[int]:
-        if selection is None:
-            return self.everywhere
-        if isinstance(selection, WorkerInfo):
-            return frozenset([selection.index])
-        chosen = matching(selection, self.devices)
-        if workers := frozenset(i for i, device in enumerate(self.devices) if device in chosen):
-            return workers
-        have = "".join(f"\n  {device}" for device in dict.fromkeys(self.devices))
-        raise NoDeviceError(f"none of this pool's devices matches {selection!r}. It has:{have}")
-
-    def snapshot(self, parcel: Parcel) -> int:
-        """Copy a parcel's arrays once the memory limit allows. Gives the bytes to charge."""
-        self.coordinator.budget.wait_for_room(parcel.nbytes)
-        parcel.snapshot(self.coordinator.threads.copy)
-        return parcel.nbytes + _ROW_BYTES
-
-
 class Intake:
     def __init__(
         self,
-        engine: Engine,
+        engine: Backend,
         function: Any,
         settings: Settings,
         sink: Sink,
@@ -148,24 +117,11 @@ class Intake:
         return task
 
     def _job(self, task: Task, refs: Sequence[Ref], largest: int) -> Job:
-        settings, workers, devices = self._settings, self._workers, self._engine.devices
-        if task.needs_fp64 and not (workers := frozenset(i for i in workers if devices[i].fp64)):
-            raise NoDeviceError(
-                f"{task.name} computes in float64, which none of these devices has. Pass float32 "
-                "arrays, or add a device whose fp64 is true."
-            )
+        settings = self._settings
         if task.refs:
             refs = (*refs, *task.refs)
             largest = max(largest, *(ref.nbytes for ref in refs))
-        if task.on_device and largest > self._engine.smallest_allocation:
-            most = max(devices[i].max_allocation for i in workers)
-            if largest > most:
-                raise DeviceError(
-                    f"{task.name}: an array of {largest:,} bytes is larger than the device's "
-                    f"largest allocation, {most:,} bytes. Split it with pool.map_blocks.",
-                    _INVALID_BUFFER_SIZE,
-                )
-            workers = frozenset(i for i in workers if devices[i].max_allocation >= largest)
+        workers = self._engine.able(self._workers, task, largest)
         writes = task.kind is Kind.PLAIN and any(ref.access == Access.WRITE for ref in refs)
         once = writes and not settings.retries_chosen
         sink, chunksize, source = self._terms

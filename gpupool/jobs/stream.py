@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from gpupool.coordinator.loop import Coordinator
+from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 from gpupool.jobs.progress import Progress, showing
 
@@ -28,9 +28,8 @@ class _Failed(NamedTuple):
 class Window(Sink):
     """The rows between the input and the reader."""
 
-    def __init__(self, coordinator: Coordinator, ordered: bool, keep_errors: bool) -> None:
+    def __init__(self, coordinator: Dispatcher, ordered: bool, keep_errors: bool) -> None:
         self._coordinator, self._ordered, self._keep_errors = coordinator, ordered, keep_errors
-        self._workers = len(coordinator.config.devices)
         self._unfinished: set[Row] = set()
         self._ready: dict[int, tuple[Any, int]] = {}  # (result, bytes), by when it is to be read
         self._added = self.ended = self._read = 0
@@ -86,7 +85,7 @@ class Window(Sink):
         expected = (len(self._unfinished) + 1) * self._result_bytes + self._input_bytes
         if ahead and not budget.has_room(expected):
             return True
-        most = min(self._rows, max(2, _AHEAD_BYTES // max(each, 1))) * self._workers
+        most = min(self._rows, max(2, _AHEAD_BYTES // max(each, 1))) * self._coordinator.width
         return ahead >= (most * share if most > 4 * _USUAL_ROWS else most)
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:

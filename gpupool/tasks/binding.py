@@ -6,14 +6,18 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupool.tasks.kernel import Call, Kernel, Local
 from gpupool.tasks.parameters import Parameter
+from gpupool.transport.parcels import NUMPY_SCALARS
 from gpupool.transport.segments import Array, Shape
+
+_KNOWN_CALLS = 4096
+_FIXED = (type(None), int, tuple)
 
 
 class Output(NamedTuple):
@@ -61,8 +65,52 @@ class Binding:
         self._input_names = [p.name for p in self._inputs]
         self.returned = [i for i, p in enumerate(parameters) if p.name in (*out, *kernel.inout)]
         self._lanes: dict[tuple[str, np.dtype[Any]], int] = {}
+        self._indexes = {parameter.name: index for index, parameter in enumerate(parameters)}
+        self._varies = callable(kernel.local)
+        self._known: dict[Hashable, tuple[list[Any], list[tuple[int, int]], Shape, Any]] = {}
 
     def bind(self, call: Call) -> Launch:
+        """Calls that differ only in their arrays' content are worked out once."""
+        key = self._key(call)
+        if known := self._known.get(key):
+            arguments, arrays, grid, local = known
+            given = (*call.args, *call.kwargs.values())
+            arguments = arguments.copy()
+            for index, position in arrays:
+                arguments[index] = given[position]
+            return Launch(arguments, grid, local, call.finish)
+        launch = self._work_out(call)
+        if key is not None:
+            if len(self._known) >= _KNOWN_CALLS:
+                self._known.clear()
+            names = [name for name in self._input_names if name not in call.kwargs]
+            positions = {name: at for at, name in enumerate((*names, *call.kwargs))}
+            arrays = [(self._indexes[p.name], positions[p.name]) for p in self._arrays]
+            arguments = [None if type(x) is np.ndarray else x for x in launch.arguments]
+            self._known[key] = (arguments, arrays, launch.grid, launch.local)
+        return launch
+
+    def _key(self, call: Call) -> Hashable:
+        """All that a launch depends on; None if that may be more, as a function's result may."""
+        shape, grid = call.shape, call.grid
+        if self._varies or type(shape) not in _FIXED or type(grid) not in _FIXED:
+            return None
+        key: list[Any] = [shape, grid, *call.kwargs]
+        for value in (*call.args, *call.kwargs.values()):
+            kind = type(value)
+            if kind is np.ndarray and value.ndim and value.flags.c_contiguous:
+                if not value.dtype.isnative:
+                    return None
+                key.append((value.shape, value.dtype, self._is_broadcast(value)))
+            elif kind in (int, float):
+                key.append(repr(value))  # since 1 == 1.0 and 0.0 == -0.0
+            elif kind in NUMPY_SCALARS:
+                key.append((kind, bytes(value.data)))
+            else:
+                return None
+        return tuple(key)
+
+    def _work_out(self, call: Call) -> Launch:
         values = self._assign(call)
         lead: Shape | None = None  # the shape, in elements, of the first array
         for parameter in self._arrays:

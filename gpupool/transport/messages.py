@@ -20,7 +20,6 @@ from gpupool.transport.segments import Ref
 from gpupool.transport.tables import Run
 
 CONTROL_BYTES = 128 << 10  # the longest message on the socket pair
-SPIN_SECONDS = 200e-6  # after activity, each side polls this long before it blocks
 
 
 class Kind(enum.IntEnum):

@@ -53,11 +53,6 @@ class Stack:
         self.memory = memories[which][start : start + self.offsets[-1]]
         return self
 
-    def part(self, start: int, stop: int) -> Stack:
-        part = Stack(self.dtype, self.shapes[start:stop], self.align)
-        part.memory = self.memory[self.offsets[start] : self.offsets[stop]]
-        return part
-
     @property
     def small(self) -> bool:
         return self.offsets[-1] < SMALL * len(self.shapes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -71,10 +70,7 @@ class Device:
         self._test_buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 4)
         self._test_value = 0
         try:
-            with _silenced():
-                self._test_kernel = cl.Kernel(
-                    cl.Program(self.context, _TEST_SOURCE).build(), "echo"
-                )
+            self._test_kernel = cl.Kernel(cl.Program(self.context, _TEST_SOURCE).build(), "echo")
         except cl.Error as error:
             raise DeviceLost(f"could not build a test kernel: {translate(error)}") from None
         if not self.works():
@@ -113,7 +109,7 @@ class Device:
 
     def compile(self, source: str, options: Sequence[str], cached: bool = True) -> Any:
         program: Any = cl.Program(self.context, source.removeprefix("\ufeff"))
-        with self.phase(Phase.BUILD), _silenced():
+        with self.phase(Phase.BUILD):
             try:
                 return program.build(
                     [*self._options, *options], cache_dir=None if cached else False
@@ -155,17 +151,3 @@ def _alias(folder: Path) -> str:
     if folder not in _aliases:
         _aliases[folder] = f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
     return _aliases[folder]
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Compilers write to standard error even when all is well. The log holds what matters."""
-    saved, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(sink, 2)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(sink)

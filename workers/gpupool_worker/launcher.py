@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from gpupool.tasks.binding import Binding, Launch, Output
 from gpupool.tasks.kernel import Kernel, Local
+from gpupool.transport.copying import copy_all
 from gpupool.transport.parcels import (
     ALIGN,
     BARE,
@@ -22,34 +23,17 @@ from gpupool.transport.parcels import (
     flat,
     unpack_call,
 )
-from gpupool.transport.segments import Array, Shape
+from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import DENSE, Stack, rows_of
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Deferred, Flight
 from gpupool_worker.residents import Residents, Task
 from gpupool_worker.signatures import compile_kernel
+from gpupool_worker.slabs import SLAB_ROWS, Slabs
 from gpupool_worker.transfers import Transfers
 
-_SLAB_BYTES = 1 << 20
-_SLAB_ROWS = 4  # fewer rows than this are quicker one by one
-
 OnError = Callable[[Flight, int, BaseException], None]
-
-
-class _Slab(dict[int, Any]):
-    """A buffer for one parameter of many small rows, with its sub-buffers by offset.
-
-    A sub-buffer costs NVIDIA 70 µs to make and first use, so they are kept. Only the in-order
-    compute queue uses a slab, so every chunk can reuse it.
-    """
-
-    def __init__(self, context: Any) -> None:
-        self.buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, _SLAB_BYTES + ALIGN)
-
-    def __missing__(self, offset: int) -> Any:
-        self[offset] = self.buffer.get_sub_region(offset, _SLAB_BYTES + ALIGN - offset)
-        return self[offset]
 
 
 class _Prepared:
@@ -61,6 +45,12 @@ class _Prepared:
         self.written = [p.space == "global" and not p.const for p in parameters]
         self.skeleton = BARE if len(self.returned) == 1 else TUPLE
 
+    def set_value(self, index: int, value: bytes | Local) -> None:
+        if isinstance(value, Local):
+            self.handle.set_arg(index, cl.LocalMemory(value.nbytes))
+        else:
+            self.handle._set_arg_buf(index, value)  # set_arg takes 10 µs to find that it is bytes
+
 
 class Launcher:
     def __init__(
@@ -68,7 +58,7 @@ class Launcher:
     ) -> None:
         self._device, self._transfers, self._residents = device, transfers, residents
         self._on_error = on_error
-        self._slabs: dict[int, _Slab] = {}
+        self._slabs = Slabs(device, transfers.align)
 
     def prepare(self, task: Task) -> None:
         task.prepared = _Prepared(self._device, task.function, self._transfers)
@@ -99,8 +89,8 @@ class Launcher:
                 launches.append(error)
         self._device.page[PHASE] = Phase.UPLOAD
         if together and all(type(launch) is Launch for launch in launches):
-            stacks = _stacked_parameters(launches, columns, arrays)
-            self._launch_many(flight, prepared, launches, stacks)
+            for start in range(0, count, SLAB_ROWS):
+                self._launch_many(flight, prepared, launches[start : start + SLAB_ROWS])
         else:
             self._launch_each(flight, prepared, launches)
 
@@ -151,8 +141,10 @@ class Launcher:
         for index, argument in enumerate(launch.arguments):
             if (host := destinations.get(index)) is None:
                 if isinstance(argument, np.ndarray):
-                    argument = transfers.upload(flight, argument, waits, prepared.written[index])
-                handle.set_arg(index, _by_value(argument))
+                    written = prepared.written[index]
+                    handle.set_arg(index, transfers.upload(flight, argument, waits, written))
+                else:
+                    prepared.set_value(index, argument)
                 continue
             nbytes = math.prod(argument.shape) * argument.dtype.itemsize
             host = host.reshape(-1).view(np.uint8)[:nbytes]
@@ -227,75 +219,63 @@ class Launcher:
         flight.begun += len(skeletons)
         return True
 
-    def _launch_many(
-        self, flight: Flight, prepared: _Prepared, launches: list[Launch], inputs: dict[int, Stack]
-    ) -> None:
+    def _launch_many(self, flight: Flight, prepared: _Prepared, launches: list[Launch]) -> None:
         """Launch small rows out of slabs, with one upload and one download for each parameter."""
-        stacks, first = dict(inputs), launches[0].arguments
-        suits = len(launches) >= _SLAB_ROWS and not self._device.device.simulator
-        for index, argument in enumerate(first if suits else ()):
-            if type(argument) is Output:
-                shapes: list[Shape] = [launch.arguments[index].shape for launch in launches]
-                stacks[index] = Stack(argument.dtype, shapes, ALIGN)
-            elif isinstance(argument, np.ndarray) and index not in stacks:
-                shared = all(launch.arguments[index] is argument for launch in launches)
-                suits &= shared and not prepared.written[index]
-        align = self._transfers.align
-        if not suits or not all(s.small and s.align % align == 0 for s in stacks.values()):
+        columns = list(zip(*[launch.arguments for launch in launches], strict=True))
+        stacks = self._slabs.lay_out(columns, prepared.written)
+        if stacks is None or flight.begun >= flight.limit:
             self._launch_each(flight, prepared, launches)
-        elif any(stack.offsets[-1] > _SLAB_BYTES for stack in stacks.values()):
-            middle = len(launches) // 2
-            for start, stop in ((0, middle), (middle, len(launches))):
-                parts = {index: stack.part(start, stop) for index, stack in inputs.items()}
-                self._launch_many(flight, prepared, launches[start:stop], parts)
-        elif flight.begun < flight.limit:
-            try:
-                self._launch_in_slabs(flight, prepared, launches, stacks)
-            except cl.Error:
-                self._launch_each(flight, prepared, launches)
+            return
+        try:
+            self._launch_in_slabs(flight, prepared, launches, columns, stacks)
+        except cl.Error:
+            self._launch_each(flight, prepared, launches)
 
     def _launch_in_slabs(
-        self, flight: Flight, prepared: _Prepared, launches: list[Launch], stacks: dict[int, Stack]
+        self,
+        flight: Flight,
+        prepared: _Prepared,
+        launches: list[Launch],
+        columns: list[tuple[Any, ...]],
+        stacks: dict[int, Stack],
     ) -> None:
         transfers, handle, compute = self._transfers, prepared.handle, self._transfers.compute
-        varying: list[tuple[int, list[Any]]] = []
-        for index, argument in enumerate(launches[0].arguments):
+        varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
+        for index, values in enumerate(columns):
             if stack := stacks.get(index):
-                if index not in self._slabs:
-                    self._slabs[index] = _Slab(self._device.context)
-                slab = self._slabs[index]
-                if type(argument) is not Output:
-                    transfers.write(flight, slab.buffer, stack.memory, compute)
+                buffer, cells = self._slabs.take(index, stack)
+                if type(values[0]) is not Output:
+                    stack.memory = np.empty(stack.offsets[-1], np.uint8)
+                    stack.fill(values, copy_all)
+                    transfers.write(flight, buffer, stack.memory, compute)
                 elif prepared.kernel.zeroed:
-                    transfers.zero(slab.buffer, stack.offsets[-1])
-                varying.append((index, [slab[offset] for offset in stack.offsets[:-1]]))
-            elif isinstance(argument, np.ndarray):
+                    transfers.zero(buffer, stack.offsets[-1])
+                varying.append((handle.set_arg, index, cells))
+            elif isinstance(values[0], np.ndarray):
                 waits: list[Any] = []
-                handle.set_arg(index, transfers.upload(flight, argument, waits, False))
+                handle.set_arg(index, transfers.upload(flight, values[0], waits, False))
                 if waits:
                     cl.enqueue_barrier(compute, wait_for=waits)
-            elif (values := [launch.arguments[index] for launch in launches]).count(argument) < len(
-                values
-            ):
-                varying.append((index, [_by_value(value) for value in values]))
+            elif values.count(values[0]) < len(values):
+                varying.append((prepared.set_value, index, values))
             else:
-                handle.set_arg(index, _by_value(argument))
+                prepared.set_value(index, values[0])
 
         self._device.page[PHASE] = Phase.RUN
-        set_arg, enqueue = handle.set_arg, cl.enqueue_nd_range_kernel
-        first = last = None
+        enqueue, first, last = cl.enqueue_nd_range_kernel, None, None
         for row, launch in enumerate(launches):
             if 0 not in launch.grid:
-                for index, values in varying:
-                    set_arg(index, values[row])
+                for set_argument, index, arguments in varying:
+                    set_argument(index, arguments[row])
                 last = enqueue(compute, handle, launch.grid, launch.local)
                 first = first or last
         if last:
             flight.track(compute, last, "compute", first)
         results = []
         for index in prepared.returned:
-            results.append(flight.writer.reserve(stacks[index].dtype, stacks[index].shapes, ALIGN))
-            transfers.download(flight, self._slabs[index].buffer, results[-1].memory)
+            stack = stacks[index]
+            results.append(flight.writer.reserve(stack.dtype, stack.shapes, stack.align))
+            transfers.download(flight, self._slabs.take(index, stack)[0], results[-1].memory)
         self._add_results(flight, prepared, launches, results, flight.begun)
         flight.begun += len(launches)
 
@@ -325,10 +305,6 @@ def _finished(launch: Launch, outputs: tuple[Array, ...]) -> Parcel:
     return parcel or Pickler().parcel(value)
 
 
-def _by_value(argument: Any) -> Any:
-    return cl.LocalMemory(argument.nbytes) if type(argument) is Local else argument
-
-
 def _all_scalars(values: Sequence[Any]) -> bool:
     return not any(isinstance(value, np.ndarray) for value in values)
 
@@ -336,19 +312,3 @@ def _all_scalars(values: Sequence[Any]) -> bool:
 def _one_scalar(column: list[Any]) -> bool:
     # By their text, since 1 == 1.0 == True and 0.0 == -0.0
     return _all_scalars(column) and len(set(map(repr, column))) == 1
-
-
-def _stacked_parameters(
-    launches: list[Launch], columns: list[Any], arrays: list[list[Any]]
-) -> dict[int, Stack]:
-    """The parameters that take a whole column of the run as it lies, by index."""
-    return {
-        index: column
-        for column, views in zip(columns, arrays, strict=True)
-        if isinstance(column, Stack)
-        for index, argument in enumerate(launches[0].arguments)
-        if argument is views[0]
-        and all(
-            launch.arguments[index] is view for launch, view in zip(launches, views, strict=True)
-        )
-    }

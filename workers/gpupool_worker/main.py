@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import io
@@ -25,6 +26,8 @@ from gpupool_worker.faults import DeviceLost
 from gpupool_worker.pipeline import Pipeline
 from gpupool_worker.probe import probe
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def main(driver: str, control_fd: int, stacks_fd: int) -> None:
     for fd in (control_fd, stacks_fd):
@@ -46,7 +49,9 @@ def _serve(control: socket.socket, setup: Setup, stacks: int, socket_fd: int, pa
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        stream.reconfigure(line_buffering=True, write_through=False)  # so that lines stay whole
+    _keep_freed_memory()
     notices.forward(control, setup.log_level)
     channel = Channel(zmq.DEALER)
     channel.socket.identity = setup.identity
@@ -69,6 +74,14 @@ def _serve(control: socket.socket, setup: Setup, stacks: int, socket_fd: int, pa
         pipeline.residents.clear()
         device.state.clear()
         gc.collect()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc gives each task's temporaries back, and the next pays to touch them anew."""
+    with contextlib.suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 96 << 20)
 
 
 def _dump_stacks_to(fd: int) -> None:

@@ -22,6 +22,8 @@ from gpupool_worker.transfers import Constant, Transfers
 class _Segment:
     fd: int
     mapping: Mapping
+    data: memoryview
+    pinned: bool = False
     constant: Array | None = None
 
 
@@ -30,6 +32,7 @@ class Task:
     message: messages.Resident
     function: Any = None
     bound: list[Any] = field(default_factory=list)  # leaves
+    has_bound: bool = False
     prepared: Any = None  # a Kernel's build, or an actor's instance
 
 
@@ -44,7 +47,8 @@ class Residents:
     def attach(self, segment_id: int, size: int, fd: int) -> None:
         """Called by the watcher."""
         with self._arrived:
-            self._segments[segment_id] = _Segment(fd, Mapping(fd, size))
+            mapping = Mapping(fd, size)
+            self._segments[segment_id] = _Segment(fd, mapping, np.asarray(mapping).data)
             self._arrived.notify()
 
     def add(self, message: messages.Resident) -> None:
@@ -70,13 +74,13 @@ class Residents:
     def memory(self, region: messages.Region, pin: bool) -> Array:
         """A region as a new array, which every view made from it keeps alive."""
         segment_id, start, size = region
-        return np.frombuffer(np.asarray(self._mapping(segment_id, pin)).data, np.uint8, size, start)
+        return np.frombuffer(self._pinned(segment_id, pin).data, np.uint8, size, start)
 
     def resolve(self, leaf: Any, pin: bool = False) -> Any:
         if type(leaf) is not Ref:
             return leaf
         if leaf.access < Access.BROADCAST:
-            return leaf.view(self._mapping(leaf.segment_id, pin))
+            return leaf.view(self._pinned(leaf.segment_id, pin).mapping)
         segment = self._segment(leaf.segment_id)
         if leaf.access == Access.BROADCAST and segment.constant is not None:
             return segment.constant
@@ -103,12 +107,13 @@ class Residents:
         function, namespaces = unpack_call(skeleton, [self.resolve(leaf) for leaf in leaves])
         for namespace in namespaces.values():
             namespace.update(self._initialized.get(namespace.get("__name__"), {}))
-        task.function = function
-        leaves = task.message.bound[1]
+        skeleton, leaves = task.message.bound
+        task.has_bound = bool(leaves) or isinstance(skeleton, bytes)
         task.bound = [self.resolve(leaf, pin=True) for leaf in leaves]
         for leaf, array in zip(leaves, task.bound, strict=True):
             if _is_snapshot(leaf):
                 self._transfers.constants[id(array)] = Constant(array, broadcast=False)
+        task.function = function
         return list(namespaces.values())
 
     def bound(self, task: Task, private: bool) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -136,11 +141,12 @@ class Residents:
                 if name not in old or old[name][0] is not value or old[name][1] != _bytes(value)
             )
 
-    def _mapping(self, segment_id: int, pin: bool) -> Mapping:
-        mapping = self._segment(segment_id).mapping
-        if pin:
-            self._transfers.pin(segment_id, mapping)
-        return mapping
+    def _pinned(self, segment_id: int, pin: bool) -> _Segment:
+        segment = self._segment(segment_id)
+        if pin and not segment.pinned:
+            self._transfers.pin(segment_id, segment.mapping)
+            segment.pinned = True
+        return segment
 
     def _segment(self, segment_id: int) -> _Segment:
         if segment_id not in self._segments:  # its descriptor comes by another route

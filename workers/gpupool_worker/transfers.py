@@ -64,8 +64,7 @@ class Transfers:
     def pin(self, key: int, mapping: Mapping) -> None:
         """NVIDIA pins host memory, for DMA, while a buffer over it exists. It is never used."""
         limit = self._device.device.max_allocation
-        if self.overlaps and key not in self._pins and _PINNED_BYTES <= mapping.size <= limit:
-            self._pins[key] = None
+        if self.overlaps and _PINNED_BYTES <= mapping.size <= limit:
             with contextlib.suppress(cl.Error):  # unpinned memory is slower, but right
                 self._pins[key] = self._wrap(np.asarray(mapping), _READ_WRITE)
 
