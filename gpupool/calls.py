@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,27 +20,34 @@ from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection
 from gpupool.errors import locate
 from gpupool.executor import Executor
+from gpupool.jobs.engine import Backend, Engine
 from gpupool.jobs.futures import FutureSink, TaskFuture
 from gpupool.jobs.gather import Gather
 from gpupool.jobs.inputs import is_stored, zipped
-from gpupool.jobs.intake import Engine, Intake, Settings
+from gpupool.jobs.intake import Intake, Settings
 from gpupool.jobs.progress import Progress
 from gpupool.jobs.stream import Stream, Window
 from gpupool.tasks.task import unwrap
 from gpupool.transport.segments import Array, Broadcast, segment_of, shared_zeros
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 _KEEP: Any = object()
 _FUTURES = FutureSink()
 
 
-class Calls(abc.ABC):
+class CommonCalls(abc.ABC, Generic[V]):
+    """Those that need not know where the workers are."""
+
     _settings: Settings
 
     @abc.abstractmethod
-    def _engine(self) -> Engine:
+    def _engine(self) -> Backend:
         """The started pool. Raises if it is closed, or cannot start."""
+
+    @abc.abstractmethod
+    def _view(self, settings: Settings) -> V: ...
 
     def options(
         self,
@@ -49,14 +56,14 @@ class Calls(abc.ABC):
         retries: int = _KEEP,
         device: Selection | WorkerInfo | None = _KEEP,
         checkpoint_every: int | None = _KEEP,
-    ) -> View:
+    ) -> V:
         """A view of the pool with these settings, and the same calls."""
         given = {"task_timeout": task_timeout, "retries": retries, "device": device}
         given["checkpoint_every"] = checkpoint_every
         changes: dict[str, Any] = {key: x for key, x in given.items() if x is not _KEEP}
         if "retries" in changes:
             changes["retries_chosen"] = True
-        return View(self, dataclasses.replace(self._settings, **changes))
+        return self._view(dataclasses.replace(self._settings, **changes))
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
         """Start one call. Its arguments are copied, so their buffers can be reused at once."""
@@ -162,70 +169,23 @@ class Calls(abc.ABC):
         split = Split(arrays, axis, 0, None, block)
         return block_jobs.map_reduce(self._engine(), self._settings, fn, split, combine, progress)
 
-    def run_everywhere(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
-        """One call on each worker that has not been retired, in the order of `workers`."""
-        engine = self._engine()
-        allowed = engine.workers_for(self._settings.device)
-        workers = [w for w in self.workers if w.index in allowed]
-        sink = Gather(engine.coordinator)
-        rows = [
-            Intake(engine, fn, dataclasses.replace(self._settings, device=worker), sink).row(
-                args, kwargs, worker.index, snapshot=False
-            )
-            for worker in [worker for worker in workers if worker.pid] or workers
-        ]
-        sink.run(rows, len(rows), progress=False)
-        return [sink.results.pop(row.index) for row in rows]
-
-    def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> Actor:
-        """Make `cls(*args, **kwargs)` in a worker. Its methods run in order and give futures."""
-        cls, bound_args, bound_kwargs = unwrap(cls)
-        life = Life(self._engine(), self._settings, cls)
-        life.create((*bound_args, *args), bound_kwargs | kwargs)
-        return Actor(life, cls, self._engine)
-
     def broadcast(self, array: ArrayLike) -> Broadcast:
         """A read-only snapshot that any task can take, sent and uploaded once for each worker."""
         return Broadcast(self._shared_copy(array, None))
 
-    def release(self, handle: Actor | Broadcast) -> None:
-        """Free an actor or a broadcast, once the work already submitted is done with it."""
-        if isinstance(handle, Actor):
-            handle._life.release().result()
-        elif isinstance(handle, Broadcast):
-            self._engine().tasks.forget_users_of(handle)
-            handle.release()
-        else:
+    def release(self, handle: Broadcast) -> None:
+        """Free a broadcast, once the work already submitted is done with it."""
+        if not isinstance(handle, Broadcast):
             raise TypeError(
                 f"release takes an actor or a broadcast, not a {type(handle).__name__}."
             )
-
-    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> Array:
-        """An array in shared memory. It and its views reach the workers with no copy."""
-        lengths: Any = shape if np.ndim(shape) else (shape,)
-        return shared_zeros(tuple(map(operator.index, lengths)), dtype)
-
-    empty = zeros  # new shared memory is zero at no cost
-
-    def asarray(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-        """The array itself if it is in shared memory, and otherwise a copy that is."""
-        if (
-            type(array) is np.ndarray
-            and segment_of(array)
-            and array.dtype == (dtype or array.dtype)
-        ):
-            return array
-        return self._shared_copy(array, dtype)
+        self._engine().tasks.forget_users_of(handle)
+        handle.release()
 
     @property
     def executor(self) -> Executor:
         """The pool as a `concurrent.futures.Executor`."""
-        return Executor(self.submit, len(self.workers))
-
-    @property
-    def workers(self) -> list[WorkerInfo]:
-        """Each worker's `index`, `device`, `pid` and `restarts`, as they are now."""
-        return self._engine().coordinator.supervisor.workers()
+        return Executor(self.submit, self._engine().coordinator.width)
 
     def _shared_copy(self, array: ArrayLike, dtype: DTypeLike | None) -> Array:
         if isinstance(array, np.ma.MaskedArray):
@@ -281,6 +241,67 @@ def _rows(
             reject(index, locate(error, index, None))
         else:
             yield row
+
+
+class Calls(CommonCalls["View"]):
+    """With those that need the workers on this machine."""
+
+    @abc.abstractmethod
+    def _engine(self) -> Engine: ...
+
+    def _view(self, settings: Settings) -> View:
+        return View(self, settings)
+
+    def run_everywhere(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        """One call on each worker that has not been retired, in the order of `workers`."""
+        engine = self._engine()
+        allowed = engine.workers_for(self._settings.device)
+        workers = [w for w in self.workers if w.index in allowed]
+        sink = Gather(engine.coordinator)
+        rows = [
+            Intake(engine, fn, dataclasses.replace(self._settings, device=worker), sink).row(
+                args, kwargs, worker.index, snapshot=False
+            )
+            for worker in [worker for worker in workers if worker.pid] or workers
+        ]
+        sink.run(rows, len(rows), progress=False)
+        return [sink.results.pop(row.index) for row in rows]
+
+    def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> Actor:
+        """Make `cls(*args, **kwargs)` in a worker. Its methods run in order and give futures."""
+        cls, bound_args, bound_kwargs = unwrap(cls)
+        life = Life(self._engine(), self._settings, cls)
+        life.create((*bound_args, *args), bound_kwargs | kwargs)
+        return Actor(life, cls, self._engine)
+
+    def release(self, handle: Actor | Broadcast) -> None:
+        """Free an actor or a broadcast, once the work already submitted is done with it."""
+        if isinstance(handle, Actor):
+            handle._life.release().result()
+        else:
+            super().release(handle)
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> Array:
+        """An array in shared memory. It and its views reach the workers with no copy."""
+        lengths: Any = shape if np.ndim(shape) else (shape,)
+        return shared_zeros(tuple(map(operator.index, lengths)), dtype)
+
+    empty = zeros  # new shared memory is zero at no cost
+
+    def asarray(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """The array itself if it is in shared memory, and otherwise a copy that is."""
+        if (
+            type(array) is np.ndarray
+            and segment_of(array)
+            and array.dtype == (dtype or array.dtype)
+        ):
+            return array
+        return self._shared_copy(array, dtype)
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Each worker's `index`, `device`, `pid` and `restarts`, as they are now."""
+        return self._engine().coordinator.supervisor.workers()
 
 
 class View(Calls):
