@@ -17,6 +17,7 @@ from typing import Any
 from gpupool.errors import GpuPoolError
 
 _MADV_POPULATE_WRITE = 23
+_PF_EXITING = 4
 
 
 def require() -> None:
@@ -34,6 +35,14 @@ def stack_signal() -> int:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def is_exiting(pid: int) -> bool:
+    """Whether a process has begun to die. Its descriptors close only after its memory is freed."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        flags = stat.read(1024).rpartition(b")")[2].split()[6]
+        return bool(int(flags) & _PF_EXITING)
+    return False
 
 
 @functools.cache

@@ -1,4 +1,11 @@
-"""Keeping one process alive for each worker: starting, watching, replacing and stopping them."""
+"""Keeping one process alive for each worker: starting, watching, replacing and stopping them.
+
+starting --Ready--> ready --doomed, or seen dying--> leaving --reaped--> lost --> starting
+                                                        '-- its successor loads meanwhile
+
+A driver may take long to let go of a dead process. Until then the device could still write to
+shared memory, so the worker's rows are neither run again nor failed.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +14,18 @@ import dataclasses
 import functools
 import logging
 import os
-import select
 import signal
-import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-import psutil
 import zmq
 
 from gpupool import linux
 from gpupool.coordinator.link import Link
+from gpupool.coordinator.listener import Listener
 from gpupool.coordinator.model import Loss
 from gpupool.coordinator.record import Record
 from gpupool.coordinator.relay import Relay
@@ -31,11 +36,10 @@ from gpupool.tasks.task import Task
 from gpupool.transport import messages
 from gpupool.transport.copying import Threads
 from gpupool.transport.failures import Failure
-from gpupool.transport.process import REAP_SECONDS, Child, describe_exit, tidy_stack
+from gpupool.transport.process import REAP_SECONDS, Child, describe_exit, reap_all
 from gpupool.transport.status import Phase, Status
 
 STOP_SECONDS = 2.0
-_STACK_SECONDS = 0.5
 _RESTART_TRIES = 3
 # SIGKILL from outside, such as the OOM killer's, says little about the device.
 _OUTSIDE_KILL_WEIGHT = 0.1
@@ -61,7 +65,7 @@ class WorkerInfo:
     device: DeviceInfo
     pid: int | None  # None once the device is retired
     restarts: int
-    ready: bool
+    ready: bool  # false from the first sign of a loss until the next process has started
 
 
 class Host(Protocol):
@@ -79,21 +83,31 @@ class Host(Protocol):
 
 
 @dataclass
+class _Process:
+    link: Link
+    listener: Listener
+    watchdog: Watchdog
+    deadline: float | None  # seconds left to start, or to go
+    leaving: bool = False
+
+
+@dataclass
 class _Slot:
-    """A worker's number, and what outlasts or accompanies its present process."""
+    """A worker's number, and what outlasts its present process."""
 
     index: int
     device: DeviceInfo
-    link: Link | None = None
-    watchdog: Watchdog | None = None
-    readers: dict[int, Callable[[], bool]] = field(default_factory=dict)
+    process: _Process | None = None
+    successor: Child | None = None
     restarts: int = 0
     failed_starts: float = 0
     has_worked: bool = False
-    deadline: float | None = None  # seconds left to start, or to go
-    stack: str = ""
-    stack_deadline: float = 0
-    stack_waiters: list[Callable[[str], object]] = field(default_factory=list)
+
+    def info(self) -> WorkerInfo:
+        process = self.process  # the coordinator's thread may be replacing it
+        pid = process.link.child.pid if process else None
+        ready = bool(process and process.link.ready and not process.leaving)
+        return WorkerInfo(self.index, self.device, pid, self.restarts, ready)
 
 
 class Supervisor:
@@ -106,34 +120,25 @@ class Supervisor:
         # Once every worker is ready or retired: None, or what the initializer raised.
         self.started: Future[Failure | None] = Future()
         self._warned: set[int] = set()
+        # Kept, since a later change to a variable such as CUDA_VISIBLE_DEVICES renumbers devices.
+        self._environment = os.environ | config.environment
 
     def start(self, children: dict[int, Child]) -> None:
         for slot in self._slots:
-            self._spawn(slot, children.pop(slot.index, None))
+            slot.successor = children.pop(slot.index, None)
+            self._spawn(slot)
 
     def link(self, index: int) -> Link:
-        link = self._slots[index].link
-        assert link is not None
-        return link
+        return self._process(index).link
 
     def workers(self) -> list[WorkerInfo]:
-        pairs = [(slot, slot.link) for slot in self._slots]
-        return [
-            WorkerInfo(
-                s.index,
-                s.device,
-                link.child.pid if link else None,
-                s.restarts,
-                bool(link and link.ready),
-            )
-            for s, link in pairs
-        ]
+        return [slot.info() for slot in self._slots]
 
     @property
     def needs_ticks(self) -> bool:
         return any(
-            slot.deadline is not None or slot.stack_waiters or (slot.link and slot.link.spares)
-            for slot in self._slots
+            process.deadline is not None or process.listener.waiters or process.link.spares
+            for process in self._processes()
         )
 
     def handle(self, link: Link, message: Any) -> None:
@@ -146,8 +151,10 @@ class Supervisor:
                 link.send(messages.Start(initializer.id if initializer else None))
             case messages.Ready(None):
                 link.ready = slot.has_worked = True
-                slot.deadline, slot.failed_starts = None, 0
-                self._host.scheduler.worker_ready(slot.index)
+                slot.failed_starts = 0
+                if not (process := self._process(slot.index)).leaving:
+                    process.deadline = None
+                    self._host.scheduler.worker_ready(slot.index)
                 self._check_started()
             case messages.Ready(tuple() as error):
                 if not self.started.done():
@@ -159,85 +166,78 @@ class Supervisor:
 
     def doom(self, link: Link, cause: Any, description: str, stack: str = "") -> None:
         """End a worker. Blame goes by what it is doing now, not by where the signal finds it."""
-        slot = self._slots[link.index]
+        process = self._process(link.index)
         link.doom = _loss(cause, description, stack, link.status())
-        if link.ready:
-            self._host.scheduler.worker_doomed(link.index)
-        slot.deadline = REAP_SECONDS
         if cause == "hang":
-            self.ask_stack(link.index, functools.partial(self._kill_with_stack, link))
+            process.listener.ask_stack(functools.partial(_kill_with_stack, link))
             link.child.signal(signal.SIGCONT)  # a stopped process could not answer
         elif cause == "recycle":
             link.send(messages.Stop())
-            slot.deadline = STOP_SECONDS
         else:
             link.child.kill()
+        self._leave(link, STOP_SECONDS if cause == "recycle" else REAP_SECONDS)
 
     def ask_stack(self, index: int, waiter: Callable[[str], object]) -> None:
-        slot = self._slots[index]
-        if slot.link is None or not (slot.link.ready or slot.link.doom):
+        if (process := self._slots[index].process) and process.link.ready:
+            process.listener.ask_stack(waiter)
+        else:
             waiter("")
-            return
-        if not slot.stack_waiters:
-            slot.link.child.signal(linux.stack_signal())
-            slot.stack, slot.stack_deadline = "", _STACK_SECONDS
-        slot.stack_waiters.append(waiter)
 
     def tick(self, seconds: float, quiet: bool) -> None:
-        for slot in self._slots:
-            if (link := slot.link) is None:
-                continue
+        for process in self._processes():
+            link = process.link
             if quiet and link.spares:
                 self._host.threads.run(link.spares.copy().clear)  # unmapping takes a while
                 link.spares.clear()
-            if slot.stack_waiters:
-                more = link.child.read_stack()
-                slot.stack_deadline -= seconds
-                if (slot.stack and not more) or slot.stack_deadline < 0:
-                    self._give_stack(slot)
-                slot.stack += more
-            if slot.deadline is None:
-                self._watch(slot, link, seconds)
+            process.listener.tick(seconds)
+            if process.deadline is None:
+                self._watch(process, seconds)
                 continue
-            slot.deadline -= seconds
-            if slot.deadline < 0 and link.doom:
+            process.deadline -= seconds
+            if process.deadline < 0 and process.leaving:
                 self._exited(link)
-            elif slot.deadline < 0 and not self._config.debug:
+            elif process.deadline < 0 and not self._config.debug:
                 timeout = self._config.start_timeout
                 self.doom(link, "hang", f"did not start within start_timeout={timeout:g} s")
 
     def stop(self, gently: bool) -> None:
-        links = list(self.links.values())
-        exits = select.poll()
-        leaving = 0
-        for link in links:
+        processes = self._processes()
+        for process in processes:
+            link, process.leaving = process.link, True  # so that none gets a successor
             if gently and link.ready and not self._host.scheduler.workers[link.index].chunks:
                 link.send(messages.Stop())
-                exits.register(link.child.pidfd, select.POLLIN)
-                leaving += 1
             else:
                 link.child.kill()
         deadline = time.monotonic() + STOP_SECONDS
-        while leaving and time.monotonic() < deadline:
-            for fd, _ in exits.poll(20):
-                exits.unregister(fd)
-                leaving -= 1
-            for link in links:
-                self._read_output(self._slots[link.index])
-        for link in links:
-            link.child.kill()
-        deadline = time.monotonic() + REAP_SECONDS
-        for link in links:
-            link.child.reap(deadline - time.monotonic())
-            self._unlink(self._slots[link.index])
-            link.close()
+        for process in processes:
+            while not process.link.child.exits_within(0.02) and time.monotonic() < deadline:
+                for other in processes:
+                    other.listener.read()  # a full pipe would keep it from leaving
+        successors = [slot.successor for slot in self._slots if slot.successor]
+        reap_all([process.link.child for process in processes] + successors)
+        for process in processes:
+            self._unlink(process)
+            process.link.close()
+        for slot in self._slots:
+            slot.process = None
+            if slot.successor:
+                slot.successor.close()
         self.channel.close()
         os.close(self._socket_fd)
 
-    def _spawn(self, slot: _Slot, child: Child | None = None) -> None:
+    def _process(self, index: int) -> _Process:
+        process = self._slots[index].process
+        assert process is not None
+        return process
+
+    def _processes(self) -> list[_Process]:
+        return [slot.process for slot in self._slots if slot.process]
+
+    def _spawn(self, slot: _Slot) -> None:
         host, config = self._host, self._config
+        child, slot.successor = slot.successor, None
         try:
-            child = child or Child(slot.device.driver, config.environment)
+            child = child or Child(slot.device.driver, self._environment)
             link = Link(
                 slot.index, slot.device, child, self.channel, config.staging_bytes, self._collected
             )
@@ -247,15 +247,11 @@ class Supervisor:
                 child.close()
             self._retire(slot, f"could not be spawned: {error}")
             return
-        slot.link = self.links[link.identity] = link
-        slot.deadline = config.start_timeout
-        slot.watchdog = Watchdog(config.stall_timeout, functools.partial(_cpu_seconds, child.pid))
-        slot.readers = {
-            child.stdout: host.relay.reader(child.stdout, "stdout"),
-            child.stderr: host.relay.reader(child.stderr, "stderr"),
-            child.control.fileno(): functools.partial(self._read_notices, child),
-        }
-        for fd, reader in slot.readers.items():
+        self.links[link.identity] = link
+        listener = Listener(child, host.relay, functools.partial(self._leave, link))
+        watchdog = Watchdog(config.stall_timeout, child.pid)
+        slot.process = _Process(link, listener, watchdog, config.start_timeout)
+        for fd, reader in listener.readers.items():
             host.watch(fd, reader)
         host.watch(child.pidfd, functools.partial(self._exited, link))
 
@@ -280,67 +276,55 @@ class Supervisor:
             link.forget(resident_id)
             link.send(messages.Drop(resident_id))
 
-    def _read_notices(self, child: Child) -> bool:
-        while True:
-            try:
-                data = child.control.recv(messages.CONTROL_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return True
-            except ConnectionError:
-                continue  # it died with pings unread; what it sent is still there
-            if not data:
-                return False
-            if isinstance(message := messages.decode(data), messages.Notice):
-                self._host.relay.notice(message)
-
-    def _watch(self, slot: _Slot, link: Link, seconds: float) -> None:
-        chunks, watchdog = self._host.scheduler.workers[slot.index].chunks, slot.watchdog
-        assert watchdog is not None
+    def _watch(self, process: _Process, seconds: float) -> None:
+        link, watchdog = process.link, process.watchdog
+        if linux.is_exiting(link.child.pid):
+            self._leave(link)
+            return
+        chunks = self._host.scheduler.workers[link.index].chunks
         # An unsent chunk may be waiting for a frozen worker to take its descriptors.
         if not chunks or not (chunks[0].sent or link.attaching):
             watchdog.rest()
             return
-        job, patience = chunks[0].job, self._config.stall_timeout
+        job = chunks[0].job
         if verdict := watchdog.verdict(link.status(), seconds, job.timeout):
             self.doom(link, "hang", verdict)
+        elif watchdog.overlong and job.timeout is None and job.task.id not in self._warned:
+            self._warned.add(job.task.id)
+            message = (
+                "%s has been running for %.0f s on %s. If it is stuck, press Ctrl-C, call "
+                "abort(), or set task_timeout. The worker's stack:\n%s"
+            )
+            args = (job.task.name, watchdog.running, link.device)
+            process.listener.ask_stack(functools.partial(self._host.relay.warn, message, *args))
         elif watchdog.running:
             link.ping()
-            # A moment later than a stall would be found, so that one fault gets one message.
-            slow = patience and job.timeout is None and watchdog.running > 1.25 * patience + 0.25
-            if slow and job.task.id not in self._warned:
-                self._warned.add(job.task.id)
-                message = (
-                    "%s has been running for %.0f s on %s. If it is stuck, press Ctrl-C, call "
-                    "abort(), or set task_timeout. The worker's stack:\n%s"
-                )
-                warn = self._host.relay.warn
-                args = (job.task.name, watchdog.running, slot.device)
-                self.ask_stack(slot.index, functools.partial(warn, message, *args))
 
-    def _give_stack(self, slot: _Slot) -> None:
-        waiters, slot.stack_waiters = slot.stack_waiters, []
-        for waiter in waiters:
-            waiter(tidy_stack(slot.stack))
-
-    @staticmethod
-    def _kill_with_stack(link: Link, stack: str) -> None:
-        assert link.doom is not None
-        link.doom = dataclasses.replace(link.doom, stack=stack)
-        link.child.kill()
+    def _leave(self, link: Link, seconds: float = REAP_SECONDS) -> None:
+        """The first sign that a process is going: give it no more work, and start the next."""
+        slot, process = self._slots[link.index], self._process(link.index)
+        if process.leaving:
+            return
+        process.leaving, process.deadline = True, seconds
+        if link.ready:
+            self._host.scheduler.worker_doomed(link.index)
+            with contextlib.suppress(OSError):  # `_spawn` tries again
+                slot.successor = Child(slot.device.driver, self._environment)
 
     def _exited(self, link: Link) -> bool:
-        host, slot = self._host, self._slots[link.index]
+        host, slot, process = self._host, self._slots[link.index], self._process(link.index)
+        process.leaving = True
         host.receive()  # what it answered before it went still counts
         code = link.child.reap(0.05)
-        slot.stack += link.child.read_stack()
-        loss = link.doom or _loss(
-            "crash", describe_exit(code), tidy_stack(slot.stack), link.status()
-        )
-        if link.doom is None and code is not None and code < 0:
-            loss = dataclasses.replace(loss, signal=-code)
-        self._unlink(slot)
+        stack, last = self._unlink(process), link.status()
         host.threads.run(link.close)  # unmapping its staging area would hold up the other workers
 
+        loss = link.doom or _loss("crash", describe_exit(code), stack, last)
+        if link.doom is None and code is not None and code < 0:
+            loss = dataclasses.replace(loss, signal=-code)
+        if all(chunk.id > loss.begun for chunk in host.scheduler.workers[slot.index].chunks):
+            # No row is to blame, but since its doom it may have begun one that cannot run twice.
+            loss = dataclasses.replace(loss, begun=last.chunk, idle=True)
         if link.ready:
             host.record.lost(slot.index, loss, time.monotonic())
             self._log(slot, loss)
@@ -350,6 +334,7 @@ class Supervisor:
             if slot.failed_starts >= (_RESTART_TRIES if slot.has_worked else 1):
                 self._retire(slot, f"{loss.description}\n{loss.stack}".strip())
                 return True
+            self._log(slot, loss)
         slot.restarts += 1
         self._spawn(slot)
         return True
@@ -364,9 +349,10 @@ class Supervisor:
             )
 
     def _retire(self, slot: _Slot, description: str) -> None:
+        slot.process = None
         reason = f"{slot.device} is retired: a fresh worker {description}"
         self._host.scheduler.worker_retired(slot.index, reason)
-        if any(other.link or other.has_worked for other in self._slots) and not self._failed():
+        if any(other.process or other.has_worked for other in self._slots) and not self._failed():
             self._host.relay.warn("%s", reason)
         self._check_started()
 
@@ -381,28 +367,25 @@ class Supervisor:
         ):
             self.started.set_result(None)
 
-    def _read_output(self, slot: _Slot) -> None:
-        for reader in slot.readers.values():
-            reader()
-
-    def _unlink(self, slot: _Slot) -> None:
-        link = self.link(slot.index)
-        self._read_output(slot)
-        self._give_stack(slot)
-        for fd in (*slot.readers, link.child.pidfd):
+    def _unlink(self, process: _Process) -> str:
+        """Stop listening to a process that has gone. Gives its last stack."""
+        link, listener = process.link, process.listener
+        listener.read()
+        for fd in (*listener.readers, link.child.pidfd):
             self._host.unwatch(fd)
+        listener.readers.clear()
         del self.links[link.identity]
-        slot.link, slot.readers, slot.deadline, slot.stack = None, {}, None, ""
+        return listener.give_stack()
+
+
+def _kill_with_stack(link: Link, stack: str) -> None:
+    assert link.doom is not None
+    link.doom = dataclasses.replace(link.doom, stack=stack)
+    link.child.kill()
 
 
 def _loss(cause: Any, description: str, stack: str, at: Status) -> Loss:
     return Loss(cause, description, stack, None, at.chunk, at.row, at.phase == Phase.IDLE)
-
-
-def _cpu_seconds(pid: int) -> float:
-    with contextlib.suppress(psutil.Error):
-        return sum(psutil.Process(pid).cpu_times()[:4])
-    return 0.0
 
 
 def _log_level() -> int:

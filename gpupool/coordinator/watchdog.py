@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+
+import psutil
 
 from gpupool.transport.status import Phase, Status
 
@@ -15,14 +17,19 @@ _CPU_CLOCK_STEPS = 0.03
 class Watchdog:
     """Counts only the time it is told of, so a suspended job does not look hung."""
 
-    def __init__(self, stall_timeout: float | None, cpu_seconds: Callable[[], float]) -> None:
-        self._stall_timeout, self._cpu_seconds = stall_timeout, cpu_seconds
+    def __init__(self, stall_timeout: float | None, pid: int) -> None:
+        self._stall_timeout, self._pid = stall_timeout, pid
         self.rest()
 
     def rest(self) -> None:
         self.running = 0.0  # seconds in the present step
         self._last: Status | None = None
         self._in_phase = self._frozen = self._cpu_before = 0.0
+
+    @property
+    def overlong(self) -> bool:
+        """A moment later than a stall would be found, so that one fault gets one message."""
+        return self._stall_timeout is not None and self.running > 1.25 * self._stall_timeout + 0.25
 
     def verdict(self, now: Status, seconds: float, timeout: float | None) -> str | None:
         """Why the worker counts as hung, `seconds` after the last look; None if it does not."""
@@ -44,7 +51,7 @@ class Watchdog:
         if timeout is not None or (now.beat != last.beat and phase is not Phase.BUILD):
             self._frozen = 0.0
             return None
-        cpu = self._cpu_seconds()
+        cpu = _cpu_seconds(self._pid)
         busy = cpu - self._cpu_before > _IDLE_CPU_SHARE * self._frozen + _CPU_CLOCK_STEPS
         if busy or not self._frozen:
             self._frozen, self._cpu_before = 0.0, cpu
@@ -52,3 +59,9 @@ class Watchdog:
         if self._frozen > self._stall_timeout:
             return f"was frozen for {self._stall_timeout:g} s, using no CPU"
         return None
+
+
+def _cpu_seconds(pid: int) -> float:
+    with contextlib.suppress(psutil.Error):
+        return sum(psutil.Process(pid).cpu_times()[:4])
+    return 0.0

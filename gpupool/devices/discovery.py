@@ -15,7 +15,7 @@ from gpupool import linux
 from gpupool.devices.drivers import find_drivers
 from gpupool.devices.info import DeviceInfo
 from gpupool.transport.messages import hear
-from gpupool.transport.process import Child, describe_exit, tidy_stack
+from gpupool.transport.process import Child, describe_exit, reap_all, tidy_stack
 
 log = logging.getLogger("gpupool")
 
@@ -34,12 +34,9 @@ class Survey:
 
     def dismiss(self) -> None:
         """End the children that no one has taken."""
-        for child in self.children.values():
-            child.kill()
+        reap_all(self.children.values())
         while self.children:
-            _, child = self.children.popitem()
-            child.reap()
-            child.close()
+            self.children.popitem()[1].close()
 
 
 @contextlib.contextmanager
@@ -48,7 +45,7 @@ def survey(timeout: float, drivers: list[str] | None = None) -> Iterator[Survey]
     found = Survey()
     try:
         for driver in find_drivers() if drivers is None else drivers:
-            found.children[driver] = Child(driver, {})
+            found.children[driver] = Child(driver, os.environ)
         offers = _collect(found, timeout)
         # One library may be installed under two names.
         distinct = {dataclasses.replace(d, driver=""): d for d in reversed(offers)}.values()
@@ -84,9 +81,7 @@ def _collect(found: Survey, timeout: float) -> list[DeviceInfo]:
 
 
 def _last_words(child: Child) -> str:
-    exited = select.poll()
-    exited.register(child.pidfd, select.POLLIN)
-    exited.poll(1000)
+    child.exits_within(1)
     words = describe_exit(child.reap())
     with contextlib.suppress(BlockingIOError):
         words += "\n" + os.read(child.stderr, 1 << 16).decode(errors="replace")[-2000:]

@@ -6,10 +6,13 @@ import contextlib
 import os
 import pkgutil
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from multiprocess import context, process, reduction, spawn
@@ -23,7 +26,7 @@ REAP_SECONDS = 5.0
 class Child:
     """A spawned worker. It has a session of its own, so Ctrl-C reaches only the caller."""
 
-    def __init__(self, driver: str, environment: dict[str, str]) -> None:
+    def __init__(self, driver: str, environment: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             self.control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.enter_context(self.control)
@@ -35,7 +38,7 @@ class Child:
             ours.callback(os.close, self._stacks)
 
             self._popen = _Process(_ENTRY_POINT, driver, far_end.fileno(), self._stacks).launch(
-                environment | {"OCL_ICD_VENDORS": driver},
+                {**environment, "OCL_ICD_VENDORS": driver},
                 [far_end.fileno(), self._stacks, lifeline.child_end],
             )
             self.pid = self._popen.pid
@@ -56,6 +59,11 @@ class Child:
         self._stacks_read += len(text)
         return text.decode(errors="replace")
 
+    def exits_within(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self.pidfd, select.POLLIN)
+        return bool(poll.poll(max(seconds, 0) * 1000))
+
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self.pidfd, number)
@@ -68,12 +76,20 @@ class Child:
     def reap(self, timeout: float = REAP_SECONDS) -> int | None:
         """Kill the process group and give the exit code: None if the kernel will not let go."""
         self.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(timeout)
-        return self._popen.returncode
+        self.exits_within(timeout)
+        return self._popen.poll()
 
     def close(self) -> None:
         self._resources.close()
+
+
+def reap_all(children: Collection[Child]) -> None:
+    """Kill them all before waiting for any, since a driver may take long to let go."""
+    for child in children:
+        child.kill()
+    deadline = time.monotonic() + REAP_SECONDS
+    for child in children:
+        child.reap(deadline - time.monotonic())
 
 
 def tidy_stack(dump: str) -> str:
@@ -88,7 +104,7 @@ def describe_exit(code: int | None) -> str:
         return "could not be reaped"
     if code >= 0:
         return f"exited with status {code}"
-    name = signal.Signals(-code).name if -code < signal.SIGRTMIN else f"signal {-code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     return f"was killed by {name}"
 
 
@@ -109,7 +125,6 @@ class _Process(context.SpawnProcess):  # type: ignore[misc]
 
     def launch(self, environment: dict[str, str], fds: list[int]) -> subprocess.Popen[bytes]:
         paths = [path or process.ORIGINAL_DIR for path in sys.path]
-        environment = os.environ | environment
         # It would load other drivers too, and set to "" it makes the ICD loader corrupt the heap.
         environment.pop("OCL_ICD_FILENAMES", None)
         with open(os.memfd_create("gpupool-spawn"), "w+b") as boot:
