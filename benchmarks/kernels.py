@@ -41,8 +41,8 @@ def total(x):
     return x.sum()
 
 
-def damped(x):
-    return np.exp(-x * x) * np.sin(3 * x) + 0.5 * x
+def damped(x, xp=np):
+    return xp.exp(-x * x) * xp.sin(3 * x) + 0.5 * x
 
 
 DAMPED = "exp(-x * x) * sin(3 * x) + half * x"  # for numexpr, to which 0.5 would be a float64

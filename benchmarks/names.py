@@ -1,4 +1,4 @@
-"""The jobs and contenders that sections record and that targets look up."""
+"""The jobs, contenders and figures that sections record and that targets look up."""
 
 LARGE = "1 GiB in arrays of 16 MiB"
 MEDIUM = "1 GiB in arrays of 1 MiB"
@@ -12,8 +12,30 @@ COPY = "copying 1 GiB"
 WHOLE = "one array of 1 GiB"
 FORMULA = "a formula on 1 GiB"
 STEPS = "queued steps of 1 ms"
-EMPTY_CALLS = "empty calls"
+EMPTY_CALLS = "empty calls of an actor"
+SHARED = "one shared array of 1 GiB"
+ADDED_CPU = {"Kernel": "1 GiB, with and without a CPU", "fuse": "a formula, with and without a CPU"}
+TRACED = {MEDIUM: "tracing arrays of 1 MiB", SMALL: "tracing arrays of 4 KiB"}
+FILE = "a file ten times memory_limit"
+MANY_KERNELS = "20,000 arrays of 4 KiB"
+MANY_CALLABLES = "NumPy on 100,000 arrays of 256 B"
+MANY_BYTES = "60 arrays of 16 MiB"
+MANY_BLOCKS = "1 GiB in blocks"
 
 PLAIN = "plain pyopencl"
 KERNEL = "gpupool Kernel"
 PINNED = "pinned, both ways at once"
+
+DEVICE_TIME = "the device's time for one task"
+IDLE = "an idle pool's use of a core"
+HELD = "memory that map holds beyond inputs and results"
+FILE_HELD = "the pool's memory for that file, against memory_limit"
+FLATNESS = "the coordinator's worst cost per task, against that with 1 worker"
+NOTICED = "a crash is noticed after"
+RECOVERY = "recovery from a crash, against a cold worker's start"
+PAUSE = "another worker's longest wait during recovery"
+CLUSTER = "tasks of 100 ms: ClusterPool's time against bare Dask's"
+
+
+def tenth_of(work):
+    return f"{work}, a tenth"

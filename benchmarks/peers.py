@@ -109,7 +109,6 @@ class Dask(Peer):
                 memory_limit=0,
                 host="127.0.0.1",
                 dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 silence_logs=logging.CRITICAL,
             )
             self._client = self.enter_context(Client(self.enter_context(cluster)))

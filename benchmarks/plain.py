@@ -46,6 +46,14 @@ def _program(place):
     return context, cl.Program(context, kernels.SOURCE).build()
 
 
+def launch(kernel, queue, length, *args):
+    """A work-group's size divides the grid's, so a long, odd grid is launched in two parts."""
+    tail = length % 256 if length > 1 << 16 else 0
+    kernel(queue, (length - tail,), None, *args)
+    if tail:
+        kernel(queue, (tail,), None, *args, global_offset=(length - tail,))
+
+
 class Lane:
     """One thread's queue, kernels and buffers."""
 
@@ -61,7 +69,7 @@ class Lane:
         y = np.empty(x.shape, x.dtype)
         source, target = self.allocator(x.nbytes), self.allocator(x.nbytes)
         upload = cl.enqueue_copy(self.queue, source, x, is_blocking=False)
-        kernel(self.queue, x.shape, None, source, target, *scalars)
+        launch(kernel, self.queue, x.size, source, target, *scalars)
         cl.enqueue_copy(self.queue, y, target)
         del upload  # dropping it sooner would wait for it
         return y
@@ -84,7 +92,7 @@ def affine_in_place(place, x):
     y = np.empty_like(x)
     source = cl.Buffer(own.context, flags.READ_ONLY | flags.USE_HOST_PTR, hostbuf=x)
     target = cl.Buffer(own.context, flags.WRITE_ONLY | flags.USE_HOST_PTR, hostbuf=y)
-    own.affine(own.queue, x.shape, None, source, target)
+    launch(own.affine, own.queue, x.size, source, target)
     mapped, _ = cl.enqueue_map_buffer(own.queue, target, cl.map_flags.READ, 0, y.shape, y.dtype)
     mapped.base.release().wait()
     return y

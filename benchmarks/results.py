@@ -24,13 +24,18 @@ class Timing:
         return self.seconds / self.tasks
 
     @property
+    def rate(self):
+        """Input bytes a second."""
+        return self.nbytes / self.seconds
+
+    @property
     def label(self):
         return f"{self.who} x{self.workers}" if self.workers else self.who
 
     def __str__(self):
         return (
-            f"{self.work:<34} {self.label:<26} {self.seconds * 1e3:9.2f} ms"
-            f"  first {self.first * 1e3:9.2f}  {self.nbytes / self.seconds / 1e9:6.2f} GB/s"
+            f"{self.work:<42} {self.label:<26} {self.seconds * 1e3:9.2f} ms"
+            f"  first {self.first * 1e3:9.2f}  {self.rate / 1e9:6.2f} GB/s"
             f"  {self.each * 1e6:10.1f} us each"
         )
 
@@ -45,7 +50,7 @@ class Figure:
     unit: str
 
     def __str__(self):
-        return f"{self.name:<61} {self.value:9.4g} {self.unit}"
+        return f"{self.name:<69} {self.value:9.4g} {self.unit}"
 
 
 @dataclasses.dataclass

@@ -42,12 +42,8 @@ def rate(work, who):
     return lambda results: 1 / results.timing(work, who).each
 
 
-def figure(name):
-    return lambda results: results.figure(name)
-
-
 def _device_busy(results):
-    busy = results.figure("the device's time for one task") / 1e3
+    busy = results.figure(names.DEVICE_TIME) / 1e3
     return 100 * busy / results.timing(names.COMPUTE, KERNEL).each
 
 
@@ -60,6 +56,23 @@ def _faster(work, ours, theirs, gpu, cpu, time="each"):
 def _close(work, ours, theirs, gpu, cpu):
     text = f"{work}: extra time of {ours} over {theirs}"
     return Target(text, extra_time(work, ours, theirs), gpu, cpu, "<=", "%")
+
+
+def _shared_rate(results):
+    shared, pinned = results.timing(names.SHARED, KERNEL), results.timing(names.COPY, names.PINNED)
+    return 100 * shared.rate / pinned.rate
+
+
+def _figure(name, sense, bound, unit):
+    return Target(name, lambda results: results.figure(name), bound, bound, sense, unit)
+
+
+def _proportional(work):
+    def measure(results):
+        tenth, whole = (results.timing(job, "gpupool") for job in (names.tenth_of(work), work))
+        return 10 * tenth.rate / whole.rate
+
+    return Target(f"{work}: time against a tenth of it", measure, 11, 11, "<=")
 
 
 TARGETS = [
@@ -88,6 +101,25 @@ TARGETS = [
         2,
         "<=",
     ),
+    _figure(names.IDLE, "<", 1, "%"),
+    *map(_proportional, (names.MANY_KERNELS, names.MANY_CALLABLES)),
+    *map(_proportional, (names.MANY_BYTES, names.MANY_BLOCKS, names.FILE)),
+    _figure(names.FLATNESS, "<=", 1.25, "x"),  # "flat", with room for noise
+    _figure(names.HELD, "<=", 512, " MiB"),
+    _figure(names.FILE_HELD, "<", 1, "x"),
+    _figure(names.NOTICED, "<", 50, " ms"),
+    _figure(names.RECOVERY, "<=", 1.2, "x"),
+    _figure(names.PAUSE, "<", 50, " ms"),  # "no pause": less than it may take to notice the crash
+    Target(f"{names.SHARED}: rate against the pinned copy's", _shared_rate, 85, None, unit="%"),
+    _faster(names.WHOLE, KERNEL, PLAIN, 8, None),
+    *(_close(work, "GPU and CPU", "GPU alone", 5, None) for work in names.ADDED_CPU.values()),
+    _faster(names.FORMULA, "gpupool fuse", "NumPy", 20, 2),
+    _faster(names.FORMULA, "gpupool fuse", "cupy.fuse", 5, None),
+    _faster(names.FORMULA, "gpupool fuse", "numexpr", None, 1),
+    _close(names.STEPS, "gpupool actor", PLAIN, 5, 5),
+    Target(names.EMPTY_CALLS, rate(names.EMPTY_CALLS, "gpupool actor"), 20_000, 20_000, unit="/s"),
+    *(_close(work, "traced", "untraced", 5, 5) for work in names.TRACED.values()),
+    _figure(names.CLUSTER, "<=", 1.1, "x"),
 ]
 
 

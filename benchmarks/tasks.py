@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl.array as cl_array
 
 import gpupool
-from benchmarks import kernels
+from benchmarks import kernels, plain
 
 
 def _program():
@@ -15,7 +15,7 @@ def _program():
 
 def _affine(x):
     y = cl_array.empty_like(x)
-    _program().affine(x.queue, x.shape, None, x.data, y.data)
+    plain.launch(_program().affine, x.queue, x.size, x.data, y.data)
     return y
 
 
@@ -50,8 +50,37 @@ class Affine:
         return _affine(x)
 
 
+class Stepper:
+    """A simulation whose state stays on the device. `step` only queues its kernel."""
+
+    def __init__(self, rounds, lane=None):
+        self.queue = lane.queue if lane else gpupool.current().queue
+        self.spin = lane.spin if lane else _program().spin
+        self.rounds = rounds
+        self.spin.set_scalar_arg_dtypes([None, None, np.uint32])
+
+    def load(self, x):
+        self.state = cl_array.to_device(self.queue, x)
+
+    def step(self):
+        state = self.state
+        self.spin(self.queue, state.shape, None, state.data, state.data, self.rounds)
+
+    def read(self):
+        return self.state.get()
+
+
+class Counter:
+    count = 0
+
+    def next(self):
+        self.count += 1
+        return self.count
+
+
 KERNEL = gpupool.Kernel(kernels.SOURCE, "affine")
 SPIN = gpupool.Kernel(kernels.SOURCE, "spin")
+DAMPED = gpupool.fuse(kernels.damped)
 
 AFFINE = {
     "Kernel": KERNEL,

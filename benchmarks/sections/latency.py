@@ -16,12 +16,12 @@ def one_call_job(bench):
     return bench.jobs.arrays(names.ONE_CALL, 4 * KIB, 1000 * 4 * KIB)
 
 
-def spin_job(bench, name, count, seconds):
-    """A job for `spin`, and the rounds that make one launch take `seconds`."""
+def spin_job(bench, name, count, seconds, launches=1):
+    """A job of `launches` of `spin` on each array, and the rounds that make one take `seconds`."""
     length = 1 << 16 if bench.gpu else 1 << 12
     rounds = plain.rounds_for(bench.place, length, seconds)
     job = bench.jobs.of(name, [length] * count)
-    check = equal_to(functools.partial(kernels.spun, rounds=rounds))
+    check = equal_to(functools.partial(kernels.spun, rounds=rounds * launches))
     return job.but(values=job.values.view(np.uint32), check=check), rounds
 
 
@@ -70,4 +70,4 @@ def compute(bench):
     }
     bench.race(job, runs, passes=3, budget=2.5)
     seconds = plain.spin_seconds(bench.place, job.lengths[0], rounds, bench.jobs.count(50))
-    bench.figure("the device's time for one task", seconds * 1e3, "ms")
+    bench.figure(names.DEVICE_TIME, seconds * 1e3, "ms")
