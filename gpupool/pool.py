@@ -1,4 +1,4 @@
-"""A pool's life: choosing devices, starting, and closing.
+"""A pool: choosing its devices, starting it, and looking into it.
 
 caller's process (no driver)                              one process per device
 Pool -> rows -> coordinator --- ZeroMQ: small messages --> upload -> compute -> download
@@ -11,12 +11,13 @@ from __future__ import annotations
 import atexit
 import functools
 import logging
+import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from gpupool import linux
 from gpupool.calls import Calls
@@ -27,8 +28,14 @@ from gpupool.devices import selection
 from gpupool.devices.discovery import Survey, survey
 from gpupool.devices.drivers import INSTALL_ADVICE
 from gpupool.devices.info import DeviceInfo
+from gpupool.diagnostics.compare import Difference, compare
+from gpupool.diagnostics.report import Report
+from gpupool.diagnostics.stats import Stats
+from gpupool.diagnostics.trace import Trace
 from gpupool.errors import GpuPoolError, NoDeviceError, PoolClosedError
-from gpupool.jobs.intake import Engine, Settings, check_positive
+from gpupool.jobs.engine import Engine
+from gpupool.jobs.intake import Settings, check_positive
+from gpupool.lifetime import Lifetime
 from gpupool.tasks.current import in_worker
 from gpupool.tasks.kernel import split_options
 from gpupool.tasks.task import TaskCache, unwrap
@@ -42,10 +49,8 @@ _STAGING_BYTES = 384 << 20
 _SMALLEST_STAGING = 64 << 10
 
 
-class Pool(Calls):
+class Pool(Lifetime[Engine], Calls):
     """`Pool.map` for OpenCL devices, each in a process of its own. See docs/pool.md."""
-
-    _environment: dict[str, str] = {}  # noqa: RUF012  # for workers; a subclass may have its own
 
     def __init__(
         self,
@@ -69,33 +74,46 @@ class Pool(Calls):
                 f"Pool's first argument selects devices. For device {devices}, use "
                 f"Pool([{devices}]); for more processes, Pool(workers_per_device={devices})."
             )
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be a function, not {initializer!r}.")
+        if workers_per_device is None or start_timeout is None:
+            raise ValueError("workers_per_device and start_timeout must be numbers, not None.")
         check_positive(int, workers_per_device=workers_per_device)
         check_positive(int, max_tasks_per_worker=max_tasks_per_worker)
         check_positive(float, stall_timeout=stall_timeout, start_timeout=start_timeout)
         check_positive(float, memory_limit=memory_limit)
+        if memory_limit == math.inf:
+            raise ValueError("memory_limit must be a finite number of bytes, or None.")
+        super().__init__()
         self._settings = Settings(task_timeout, retries)
-        self._selection, self._workers_per_device = devices, workers_per_device
+        named = selection.listed(devices)  # it may be a generator
+        self._selection = devices if named is None else named
+        self._workers_per_device = workers_per_device
         self._initializer = initializer and functools.partial(initializer, *initargs)
         self._stall_timeout, self._start_timeout = stall_timeout, start_timeout
         self._max_tasks, self._memory_limit = max_tasks_per_worker, memory_limit
-        self._build_options, self._trace, self._debug = build_options, trace, debug
-        self._lock = threading.RLock()
-        self._started: Engine | None = None
-        self._pid = 0
-        self._closed = False
+        self._build_options, self._debug = build_options, debug
+        self._trace = None if trace is None else os.path.abspath(trace)
+        self._environment: dict[str, str] = {}  # added to the workers'
 
-    def start(self) -> Self:
-        """Start the workers and wait for them. Any call does this if need be."""
-        self._engine()
-        return self
+    def stats(self) -> Stats:
+        """Each worker's counts and times so far. Subtract an earlier reading to see one job."""
+        coordinator = (self._started or self._engine()).coordinator
+        return Stats.read(coordinator.record, coordinator.supervisor.workers())
 
-    def close(self) -> None:
-        """Wait for the work that has been submitted, and stop the workers."""
-        self._stop(terminate=False)
-
-    def terminate(self) -> None:
-        """Stop the workers now. Unfinished tasks fail with `PoolClosedError`."""
-        self._stop(terminate=True)
+    def compare(
+        self,
+        fn: Callable[..., object],
+        /,
+        *args: Any,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        **kwargs: Any,
+    ) -> Report[Difference]:
+        """Run one call on each device, and report where the results differ."""
+        workers = self.workers
+        one_each = workers[: len(workers) // self._workers_per_device]
+        return compare(self, one_each, functools.partial(fn, *args, **kwargs), rtol, atol)
 
     def stacks(self) -> dict[int, str]:
         """Each live worker's Python stack, by worker index. It works on a frozen worker too."""
@@ -107,35 +125,10 @@ class Pool(Calls):
                     raise PoolClosedError("the pool has been closed.")
             return {index: dump.result() for index, dump in dumps.items()}
 
-    def __enter__(self) -> Self:
-        return self.start()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._stop(terminate=error is not None)
-
     def __repr__(self) -> str:
         if self._started is None or self._closed:
             return f"<Pool, {'closed' if self._closed else 'not started'}>"
         return f"<Pool on {', '.join(map(str, self._started.devices))}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a Pool belongs to the process that made it, and a task cannot use one")
-
-    def _engine(self) -> Engine:
-        if self._pid and self._pid != os.getpid():
-            raise GpuPoolError(
-                "this pool belongs to the process that this one was forked from. Make a new Pool."
-            )
-        engine = self._started
-        if self._closed and not (engine and engine.coordinator.callbacks.owns_current_thread()):
-            raise PoolClosedError("the pool has been closed. Make a new Pool.")
-        if engine:
-            return engine
-        with self._lock:
-            if self._started is None and not self._closed:
-                self._started, self._pid = self._start(), os.getpid()
-                weakref.finalize(self, self._started.coordinator.close).atexit = False
-        return self._engine()
 
     def _start(self) -> Engine:
         linux.require()
@@ -146,7 +139,7 @@ class Pool(Calls):
             )
         wanted = selection.from_environment() if self._selection is None else self._selection
         named = selection.listed(wanted)
-        known = named is not None and all(isinstance(item, DeviceInfo) for item in named)
+        known = bool(named) and all(isinstance(item, DeviceInfo) for item in named or ())
         with survey(self._start_timeout, [] if known else None) as found:
             among = found.devices
             failures: list[str] = []
@@ -164,14 +157,16 @@ class Pool(Calls):
                     break
                 # Another driver may serve the same hardware.
                 among = [device for device in among if device not in chosen]
-        what = "no usable OpenCL device" + ("" if wanted is None else f" matches {wanted!r}")
+        what = "no usable OpenCL device"
+        if wanted is not None:
+            what += f" matches {'GPUPOOL_DEVICES=' * (self._selection is None)}{wanted!r}"
         raise NoDeviceError(
             "\n".join([f"{what}.", *failures, *[str(found)] * (not known), INSTALL_ADVICE])
         )
 
     def _launch(self, chosen: list[DeviceInfo], found: Survey) -> Coordinator:
         config = self._config([d for _ in range(self._workers_per_device) for d in chosen])
-        record = Record()
+        record = Trace(config.devices, self._trace) if self._trace else Record(len(config.devices))
         children = {
             index: found.children.pop(device.driver)
             for index, device in enumerate(config.devices)
@@ -208,26 +203,6 @@ class Pool(Calls):
             debug=self._debug,
             environment=self._environment,
         )
-
-    def _stop(self, terminate: bool) -> None:
-        if self._pid and self._pid != os.getpid():
-            return
-        with self._lock:
-            self._closed = True
-        if self._started is None:
-            return
-        coordinator = self._started.coordinator
-        coordinator.close(terminate)
-        if coordinator.callbacks.owns_current_thread():
-            return  # closing waits for the callbacks
-        try:
-            coordinator.join()
-        except BaseException:  # Ctrl-C
-            coordinator.close(terminate=True)
-            coordinator.join()
-            raise
-        finally:
-            self._started.tasks.clear()
 
 
 _running: weakref.WeakKeyDictionary[Coordinator, int] = weakref.WeakKeyDictionary()

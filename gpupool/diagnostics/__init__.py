@@ -1,0 +1,1 @@
+"""Seeing why a task is wrong, stuck or slow. See docs/diagnostics.md."""

@@ -1,0 +1,103 @@
+"""pool.stats and pool.stacks."""
+
+import ctypes
+import dataclasses
+import os
+import time
+
+import numpy as np
+import pytest
+from conftest import eventually
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpupool
+from gpupool.coordinator.record import Busy
+
+HEAVY = gpupool.Kernel("""
+kernel void heavy(global const float *x, global float *y) {
+    float value = x[get_global_id(0)];
+    for (int i = 0; i < 3000000; i++) value = sin(value) + 1;
+    y[get_global_id(0)] = value;
+}""")
+
+
+def during(pool, *call, **options):
+    pool.run_everywhere(int)  # a job's last copy is recorded just after the job returns
+    before = pool.stats()
+    pool.map(*call, **options)
+    return pool.stats() - before
+
+
+def test_counts(every):
+    stats = during(every, lambda n: 1 / (n % 100), range(1000), return_exceptions=True)
+    assert (stats.tasks, stats.errors, stats.crashes, stats.restarts) == (1000, 10, 0, 0)
+    assert sum(worker.tasks for worker in stats.workers) == 1000
+    assert [w.device for w in stats.workers] == [w.device for w in every.workers]
+
+
+def test_a_heavy_kernel_is_bound_by_compute(pool):
+    stats = during(pool, HEAVY, [np.ones(4, np.float32)] * 2)
+    assert stats.bound == stats.workers[0].bound == "compute"
+    assert 0 < stats.compute <= stats.elapsed
+    assert "Bound by compute" in str(stats)
+
+
+def test_a_large_input_that_is_hardly_used_is_bound_by_copying(pool):
+    stats = during(pool, len, [np.ones(1 << 21)[::2]] * 64)
+    assert stats.bound == "copying"
+    assert 0 < stats.staging <= stats.elapsed  # however many threads copy at once
+
+
+def test_transfers_are_timed_on_a_gpu(pool, device):
+    stats = during(pool, gpupool.fuse(lambda x: x + 1), [np.ones(1 << 20, np.float32)] * 8)
+    assert stats.compute > 0 and stats.staging > 0
+    if device.kind == "gpu":
+        assert stats.upload > 0 and stats.download > 0
+    assert dataclasses.replace(stats, download=1e3).bound == "transfer"
+
+
+def test_it_prints_as_a_table_and_a_name_stays_text(cpu):
+    with gpupool.Pool([dataclasses.replace(cpu, name="<b>&")]) as pool:
+        assert pool.stats().bound is None and "No task" in str(pool.stats())
+        pool.map(abs, range(1234))
+    heading, row, verdict = repr(pool.stats()).split("\n")
+    assert heading.split()[:3] == ["worker", "device", "tasks"]
+    assert row.split()[:3] == ["0", "<b>&", "1,234"] and verdict.startswith("Bound by")
+    assert "<td>&lt;b&gt;&amp;</td><td>1,234</td>" in pool.stats()._repr_html_()
+    assert pool.stats() == pool.stats()  # the clock stopped with the pool
+
+
+def test_losses_are_counted(cpu):
+    with gpupool.Pool([cpu], retries=0) as pool:
+        pool.submit(os._exit, 1).exception()
+        pool.options(task_timeout=0.2).submit(time.sleep, 600).exception()
+        pool.submit(int).result()
+        stats = pool.stats()
+    assert (stats.tasks, stats.crashes, stats.hangs, stats.restarts) == (1, 1, 1, 2)
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20)), max_size=40))
+def test_overlapping_spans_count_once(spans):
+    busy = Busy()
+    for end, length in sorted(spans):
+        busy.add(end - length, end)
+    assert busy.seconds == len({t for end, length in spans for t in range(end - length, end)})
+
+
+@pytest.mark.parametrize("holds_gil", [False, True], ids=["waiting", "frozen"])
+def test_stacks_show_where_each_worker_is(cpu, holds_gil, tmp_path):
+    def stuck_here():
+        (tmp_path / "begun").touch()
+        while True:
+            (ctypes.PyDLL if holds_gil else ctypes.CDLL)(None).pause()
+
+    with gpupool.Pool([cpu, cpu]) as pool:
+        pool.options(device=pool.workers[1]).submit(stuck_here)
+        assert eventually((tmp_path / "begun").exists)
+        assert eventually(lambda: "stuck_here" in pool.stacks()[1])
+        assert eventually(lambda: "serve" in pool.stacks()[0])
+        assert "stuck_here" not in pool.stacks()[0] and pool.stats().restarts == 0
+        pool.terminate()
+    with pytest.raises(gpupool.PoolClosedError):
+        pool.stacks()
