@@ -35,6 +35,7 @@ NOTICED = "a crash is noticed after"
 RECOVERY = "recovery from a crash, against a cold worker's start"
 PAUSE = "another worker's longest wait during recovery"
 CLUSTER = "tasks of 100 ms: ClusterPool's time against bare Dask's"
+SOAK_GROWTH = "soak: growth of the caller's memory after the first part"
 
 
 def tenth_of(work):

@@ -66,6 +66,10 @@ def _time_and_workers(timing):
     return duration(_shown_seconds(timing)) + (f" (x{timing.workers})" if timing.workers else "")
 
 
+def _rate(timing):
+    return number(timing.rate / 1e9) if timing.rate >= 1e8 else ""
+
+
 def _warm_and_first(timing):
     first = duration(timing.first / timing.tasks)
     return f"{duration(timing.each)} ({first})" if timing.checked_passes > 1 else f"({first})"
@@ -79,7 +83,7 @@ def markdown(results):
     mapped = [t for t in results.timings if t.section in ("throughput", "latency", "pools")]
     matrix = [t for t in results.timings if t.section in _MATRIX_SECTIONS]
     others = [
-        [t.work, t.label, duration(t.seconds), duration(t.first), number(t.rate / 1e9)]
+        [t.work, t.label, duration(t.seconds), duration(t.first), _rate(t)]
         for t in results.timings
         if t not in mapped and t not in matrix
     ]

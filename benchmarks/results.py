@@ -50,7 +50,7 @@ class Figure:
     unit: str
 
     def __str__(self):
-        return f"{self.name:<69} {self.value:9.4g} {self.unit}"
+        return f"{self.name:<69} {self.value:9.3f} {self.unit}"
 
 
 @dataclasses.dataclass

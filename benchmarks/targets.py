@@ -110,6 +110,7 @@ TARGETS = [
     _figure(names.NOTICED, "<", 50, " ms"),
     _figure(names.RECOVERY, "<=", 1.2, "x"),
     _figure(names.PAUSE, "<", 50, " ms"),  # "no pause": less than it may take to notice the crash
+    _figure(names.SOAK_GROWTH, "<", 32, " MiB"),  # "flat": about what one round's arrays take
     Target(f"{names.SHARED}: rate against the pinned copy's", _shared_rate, 85, None, unit="%"),
     _faster(names.WHOLE, KERNEL, PLAIN, 8, None),
     *(_close(work, "GPU and CPU", "GPU alone", 5, None) for work in names.ADDED_CPU.values()),

@@ -26,13 +26,13 @@ def python(*arguments, status=0):
 
 @pytest.fixture(scope="module")
 def run(cpu, tmp_path_factory):
-    """What a tiny run of every section printed, and the file that it saved."""
+    """What a tiny run printed, and the file that it saved."""
     for peer in ("joblib", "distributed", "numexpr", "matplotlib"):
         pytest.importorskip(peer)
     path = tmp_path_factory.mktemp("benchmark") / "run.json"
-    return python(
-        "-m", "benchmarks", *TINY, "--device", cpu.index, "--seed", 1, "--out", path
-    ), path
+    # The cluster's jobs do not shrink with the scale.
+    options = ["--skip", "cluster", "--device", cpu.index, "--seed", 1, "--out", path]
+    return python("-m", "benchmarks", *TINY, *options), path
 
 
 @pytest.mark.timeout(600)
@@ -42,9 +42,9 @@ def test_a_tiny_run_measures_and_judges_every_target(run):
     assert [problem.section for problem in results.problems] == ["mixed"]  # it needs a GPU
     assert all(timing.checked_passes >= 1 and timing.seconds > 0 for timing in results.timings)
     assert all(str(timing) in printed for timing in results.timings)
-    for text, _, _, verdict in verdicts(results):
-        assert verdict in ("met", "MISSED"), text
-        assert text in printed
+    judged = {text: verdict for text, _, _, verdict in verdicts(results)}
+    assert judged.pop(names.CLUSTER) == "not measured"
+    assert all(verdict in ("met", "MISSED") and text in printed for text, verdict in judged.items())
     interfaces = {t.who.split()[0] for t in results.timings if t.section == "matrix"}
     assert interfaces == {"map", "imap", "submit", "batch", "map_blocks", "map_reduce", "actor"}
 

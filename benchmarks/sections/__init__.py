@@ -34,4 +34,5 @@ SECTIONS = {
     "cluster": clusters.overhead,
     "matrix": matrix.matrix,
     "huge": matrix.huge,
+    "soak": faults.endurance,
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import signal
 import statistics
@@ -16,13 +15,14 @@ import gpupool
 from benchmarks import kernels, names, tasks
 from benchmarks.bench import warm_up
 from benchmarks.jobs import require
+from benchmarks.soak import soak
 
 
 def recovery(bench):
     """Kill one of two workers between short kernels, while the other goes on."""
     (x,) = bench.jobs.of("short kernels", [1024]).inputs()
     cold, noticed, recovered, waits, usual_waits = [], [], [], [], []
-    with _losses_unlogged(), gpupool.Pool([bench.device], workers_per_device=2) as pool:
+    with gpupool.Pool([bench.device], workers_per_device=2) as pool:
         warm_up(pool)
         victim, bystander = (pool.options(device=worker) for worker in pool.workers)
         for _ in range(bench.jobs.count(3, least=1)):
@@ -48,6 +48,19 @@ def recovery(bench):
     bench.figure(
         "its longest wait while another pool starts and stops", max(usual_waits) * 1e3, "ms"
     )
+
+
+def endurance(bench):
+    """100,000 tasks on the CPU device, while workers are killed or stopped at random."""
+    counted = soak(bench.jobs.count(100_000), bench.seed, bench.cpu)
+    require(counted["exact"] == counted["tasks"], "some results differ from NumPy's")
+    require(not counted["retired"], "a device was retired")
+    bench.figure("soak: exact results", counted["exact"], "tasks")
+    bench.figure("soak: time", counted["seconds"], "s")
+    for fate in ("killed", "stopped"):
+        bench.figure(f"soak: {fate}", counted[fate], "workers")
+    memory = counted["memory_mib"]
+    bench.figure(names.SOAK_GROWTH, max(memory) - max(memory[: len(memory) // 3 + 1]), "MiB")
 
 
 def _call(pool, x):
@@ -80,14 +93,3 @@ def _kept_busy(pool, x, waits):
             ended.set()
         caller.result()
     waits += [later - earlier for earlier, later in itertools.pairwise(answers)]
-
-
-@contextlib.contextmanager
-def _losses_unlogged():
-    log = logging.getLogger("gpupool")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
