@@ -1,61 +1,60 @@
-"""pyopencl's compiler cache, made safe against workers that are killed.
+"""A compiler cache that a killed worker cannot jam, in place of pyopencl's.
 
-Its lock is a file that only its maker removes. This one is held by the kernel, and goes with the
-process. The two cannot exclude each other, so the pool's entries have a folder of their own.
+pyopencl's has a lock file that only its maker removes, and trusts a binary that is half written.
+Here an entry is one file that begins with its own checksum. So it needs no lock: whatever a
+killed or a rival writer leaves is either whole, or a miss.
 """
 
 from __future__ import annotations
 
-import fcntl
-import os
-import time
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import platformdirs
+import pyopencl as cl
 import pyopencl.cache
+from xxhash import xxh3_128_digest
 
-_PATIENCE = 2.0  # a frozen worker may hold the lock; building afresh is quicker than waiting
-
-
-class _LockBusy(BaseException):
-    """Not an Exception, which pyopencl would answer with a warning."""
-
-
-class _Lock:
-    def __init__(self, cleanup: Any, folder: str) -> None:
-        self._fd = os.open(folder, os.O_RDONLY)
-        cleanup.register(self)
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            try:
-                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise _LockBusy from None
-                time.sleep(0.002)
-            except OSError:  # a file system without locks
-                raise _LockBusy from None
-
-    def clean_up(self) -> None:
-        os.close(self._fd)
-
-    def error_clean_up(self) -> None:
-        pass
+_CHECKSUM_BYTES = 16
+_theirs: Any = pyopencl.cache
 
 
 def install() -> None:
-    cache: Any = pyopencl.cache
-    build = cache.create_built_program_from_source_cached
-    folder = os.path.join(platformdirs.user_cache_dir("gpupool"), "programs")
+    uncached = functools.partial(_theirs.create_built_program_from_source_cached, cache_dir=False)
+    _theirs.create_built_program_from_source_cached = functools.partial(_build, uncached)
 
-    def build_cached(*args: Any, cache_dir: Any = None, **kwargs: Any) -> Any:
-        try:
-            return build(*args, cache_dir=folder if cache_dir is None else cache_dir, **kwargs)
-        except _LockBusy:
-            return build(*args, cache_dir=False, **kwargs)
 
-    cache.CacheLockManager = _Lock
-    cache.create_built_program_from_source_cached = build_cached
-    # pyopencl reads this when an entry is damaged, and raises KeyError if it is unset.
-    os.environ.setdefault("PYOPENCL_CACHE_FAILURE_FATAL", "")
+def _build(
+    uncached: Callable[..., tuple[Any, bool]],
+    context: Any,
+    source: str | bytes,
+    options: bytes,
+    devices: Sequence[Any] | None = None,
+    cache_dir: Any = None,
+    include_path: Sequence[str] | None = None,
+) -> tuple[Any, bool]:
+    """The built program, and whether the cache had it."""
+    devices = devices or context.devices
+    if cache_dir is False or len(devices) > 1:
+        return uncached(context, source, options, devices)
+
+    text = source.encode() if isinstance(source, str) else source
+    headers = [checksum for *_, checksum in _theirs.get_dependencies(text, include_path or [])]
+    key = _theirs.get_cache_key(devices[0], options + repr(headers).encode(), text)
+    entry = Path(cache_dir or platformdirs.user_cache_dir("gpupool"), f"{key}.program")
+    with contextlib.suppress(OSError, cl.Error):
+        content = entry.read_bytes()
+        if content[:_CHECKSUM_BYTES] == xxh3_128_digest(binary := content[_CHECKSUM_BYTES:]):
+            program = _theirs._cl._Program(context, devices, [binary])
+            program.build(options, devices)
+            return program, True
+
+    program, _ = uncached(context, source, options, devices)
+    with contextlib.suppress(OSError, cl.Error):
+        binary = program.get_info(cl.program_info.BINARIES)[0]
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.write_bytes(xxh3_128_digest(binary) + binary)
+    return program, False
