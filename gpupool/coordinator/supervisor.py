@@ -99,15 +99,16 @@ class _Slot:
     device: DeviceInfo
     process: _Process | None = None
     successor: Child | None = None
+    pid: int | None = None
+    unspawned: float | None = None  # seconds for which the system has refused a new process
     restarts: int = 0
     failed_starts: float = 0
     has_worked: bool = False
 
     def info(self) -> WorkerInfo:
         process = self.process  # the coordinator's thread may be replacing it
-        pid = process.link.child.pid if process else None
         ready = bool(process and process.link.ready and not process.leaving)
-        return WorkerInfo(self.index, self.device, pid, self.restarts, ready)
+        return WorkerInfo(self.index, self.device, self.pid, self.restarts, ready)
 
 
 class Supervisor:
@@ -136,7 +137,7 @@ class Supervisor:
 
     @property
     def needs_ticks(self) -> bool:
-        return any(
+        return any(slot.unspawned is not None for slot in self._slots) or any(
             process.deadline is not None or process.listener.waiters or process.link.spares
             for process in self._processes()
         )
@@ -184,6 +185,10 @@ class Supervisor:
             waiter("")
 
     def tick(self, seconds: float, quiet: bool) -> None:
+        for slot in self._slots:
+            if slot.unspawned is not None:
+                slot.unspawned += seconds
+                self._spawn(slot)
         for process in self._processes():
             link = process.link
             if quiet and link.spares:
@@ -219,7 +224,7 @@ class Supervisor:
             self._unlink(process)
             process.link.close()
         for slot in self._slots:
-            slot.process = None
+            slot.process = slot.pid = None
             if slot.successor:
                 slot.successor.close()
         self.channel.close()
@@ -245,8 +250,12 @@ class Supervisor:
             if child:
                 child.reap()
                 child.close()
-            self._retire(slot, f"could not be spawned: {error}")
+            slot.unspawned = slot.unspawned or 0.0
+            # The caller may be short of descriptors or memory only for a while.
+            if not slot.has_worked or slot.unspawned > config.start_timeout:
+                self._retire(slot, f"could not be spawned: {error}")
             return
+        slot.pid, slot.unspawned = child.pid, None
         self.links[link.identity] = link
         listener = Listener(child, host.relay, functools.partial(self._leave, link))
         watchdog = Watchdog(config.stall_timeout, child.pid)
@@ -316,7 +325,7 @@ class Supervisor:
         process.leaving = True
         host.receive()  # what it answered before it went still counts
         code = link.child.reap(0.05)
-        stack, last = self._unlink(process), link.status()
+        stack, last, slot.process = self._unlink(process), link.status(), None
         host.threads.run(link.close)  # unmapping its staging area would hold up the other workers
 
         loss = link.doom or _loss("crash", describe_exit(code), stack, last)
@@ -349,7 +358,7 @@ class Supervisor:
             )
 
     def _retire(self, slot: _Slot, description: str) -> None:
-        slot.process = None
+        slot.pid = slot.unspawned = None
         reason = f"{slot.device} is retired: a fresh worker {description}"
         self._host.scheduler.worker_retired(slot.index, reason)
         if any(other.process or other.has_worked for other in self._slots) and not self._failed():

@@ -62,6 +62,6 @@ class Watchdog:
 
 
 def _cpu_seconds(pid: int) -> float:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         return sum(psutil.Process(pid).cpu_times()[:4])
     return 0.0
