@@ -233,6 +233,7 @@ pool.submit(task, "first").result();""",
     assert "<td>22</td>" in table["data"]["text/html"] and not notebook.cells[4].outputs
 
 
+@pytest.mark.filterwarnings("ignore:.*non-empty logs")
 def test_a_compilers_output_can_be_asked_for(cpu, monkeypatch):
     monkeypatch.setenv("PYOPENCL_COMPILER_OUTPUT", "1")
     source = f"#warning mutter\nkernel void k{time.time_ns()}(global int *y) {{}}"

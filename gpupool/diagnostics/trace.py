@@ -13,6 +13,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gpupool.coordinator.model import Chunk, Loss
 from gpupool.coordinator.record import LANES, Record
@@ -23,18 +24,19 @@ _BATCH_EVENTS = 512
 _BATCH_SECONDS = 1.0
 _THREADS_PER_LANE = 100
 _HEAD, _TAIL = '{"displayTimeUnit":"ms","traceEvents":[\n', "\n]}\n"
-_SPAN = (
-    '{"ph":"X","name":%s,"cat":"%s","pid":%d,"tid":%d,"ts":%d,"dur":%d,'
-    '"args":{"chunk":%d,"rows":%d}}'
-)
+
+
+@dataclass(slots=True)
+class _Thread:
+    fields: str  # that all its spans share, as JSON
+    end: int = 0  # of its last span
 
 
 class Trace(Record):
     def __init__(self, devices: Sequence[DeviceInfo], path: str) -> None:
         super().__init__(len(devices))
         self._events: list[str] = []
-        # By worker and lane: when the last span on each of its threads ends.
-        self._ends: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+        self._lanes: defaultdict[tuple[int, str], list[_Thread]] = defaultdict(list)
         self._written_at = self.began
         self._size = 0  # less the tail
         self._file = open(path, "wb", buffering=0)  # noqa: SIM115
@@ -68,39 +70,39 @@ class Trace(Record):
         self._file.close()
 
     def _span(self, chunk: Chunk, lane: str, name: str, start: float, end: float) -> None:
-        ends = self._ends[chunk.worker, lane]
-        first, last, thread = self._microseconds(start), self._microseconds(end), 0
+        threads = self._lanes[chunk.worker, lane]
+        first, last = int((start - self.began) * 1e6), int((end - self.began) * 1e6)
         # Perfetto drops a span that half overlaps another on its thread.
-        if lane == "staging":  # several threads copy at once
-            while ends[thread] > first:
-                thread += 1
-                if thread == len(ends):
-                    self._add_thread(chunk.worker, lane)
-        else:  # a queue is in order, so an overlap is the error in reading the device's clock
-            first = max(first, ends[0])
-        ends[thread] = last = max(first, last)
-        place = (chunk.worker + 1, _thread_id(chunk.worker, lane, thread), first, last - first)
-        self._events.append(_SPAN % (name, lane, *place, chunk.id, len(chunk.rows)))
+        if first < (thread := threads[0]).end:
+            if lane == "staging":  # several threads copy at once
+                free = (other for other in threads if other.end <= first)
+                thread = next(free, None) or self._add_thread(chunk.worker, lane)
+            else:  # a queue is in order, so this is the error in reading the device's clock
+                first = thread.end
+        thread.end = last if last > first else first
+        self._events.append(
+            f'{{"name":{name},{thread.fields},"ts":{first},"dur":{thread.end - first},'
+            f'"args":{{"chunk":{chunk.id},"rows":{len(chunk.rows)}}}}}'
+        )
         if len(self._events) >= _BATCH_EVENTS or end - self._written_at > _BATCH_SECONDS:
             self._write()
 
     def _mark(self, worker: int, name: str, when: float, details: object) -> None:
         place = {"pid": worker + 1, "tid": _thread_id(worker, "compute", 0)}
-        event = {"ph": "i", "s": "p", "name": name, "cat": "fault", "ts": self._microseconds(when)}
-        self._events.append(json.dumps(event | place | {"args": details}))
+        event = {"ph": "i", "s": "p", "name": name, "cat": "fault", "args": details}
+        self._events.append(json.dumps(event | place | {"ts": int((when - self.began) * 1e6)}))
 
-    def _add_thread(self, worker: int, lane: str) -> None:
-        ends = self._ends[worker, lane]
-        self._describe("thread", worker, _thread_id(worker, lane, len(ends)), lane)
-        ends.append(0)
+    def _add_thread(self, worker: int, lane: str) -> _Thread:
+        threads = self._lanes[worker, lane]
+        number = _thread_id(worker, lane, len(threads))
+        self._describe("thread", worker, number, lane)
+        threads.append(_Thread(f'"ph":"X","cat":"{lane}","pid":{worker + 1},"tid":{number}'))
+        return threads[-1]
 
     def _describe(self, what: str, worker: int, thread: int, name: str) -> None:
         place = {"ph": "M", "pid": worker + 1, "tid": thread}  # process 0 is the idle task's
         for key, value in (("name", name), ("sort_index", thread or worker)):
             self._events.append(json.dumps(place | {"name": f"{what}_{key}", "args": {key: value}}))
-
-    def _microseconds(self, when: float) -> int:
-        return max(0, int((when - self.began) * 1e6))
 
     def _write(self) -> None:
         events, self._events = self._events, []
