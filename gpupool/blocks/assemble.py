@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ class Assembly:
 
     def __init__(self, split: Split, out: Any) -> None:
         self._split = split
+        self._making = threading.Lock()
         self._given = out is not None
         self._many = isinstance(out, tuple)
         self._outs: list[Any] = list(out) if self._many else [out] * self._given
@@ -25,19 +29,25 @@ class Assembly:
             if any(overlaps(each, other) for other in self._outs[:position]):
                 raise ValueError("two arrays in out overlap. Give each result an array of its own.")
         # A worker that died while writing over its own input would spoil the retry.
-        self._direct = not any(in_place) and all(
-            type(each) is np.ndarray and segment_of(each) and each.flags.c_contiguous
-            and self._axis(each) == 0
-            for each in self._outs
-        )  # fmt: skip
+        self._direct = self._given and not any(in_place) and all(map(self._reachable, self._outs))
 
     @property
     def result(self) -> Any:
         return tuple(self._outs) if self._many else self._outs[0]
 
+    def check_apart_from(self, leaves: Iterable[Any]) -> None:
+        """Refuse an `out` that overlaps an array which every block reads whole."""
+        for leaf in leaves:
+            array = leaf.view(leaf.segment) if type(leaf) is Ref and leaf.segment else leaf
+            if isinstance(array, np.ndarray) and any(overlaps(out, array) for out in self._outs):
+                raise ValueError(
+                    "out overlaps an array that every block is given whole, which would change "
+                    "while they read it. Give the task a copy, or pool.broadcast(array)."
+                )
+
     def targets(self, index: int) -> list[Ref]:
         """Where a worker may write this block's results itself."""
-        if not (self._given and self._direct):
+        if not self._direct:
             return []
         views = [each[slice(*self._split.kept(index))] for each in self._outs]
         return [Ref.to(view, segment) for view in views if (segment := segment_of(view))]
@@ -45,13 +55,13 @@ class Assembly:
     def place(self, index: int, value: Any) -> Copies:
         """Write a block's result. The plain copies among that are left to the caller."""
         parts = value if isinstance(value, tuple) else (value,)
-        if self._given and parts and all(part is ... for part in parts):
+        if self._direct and parts and all(part is ... for part in parts):
             return []
         split = self._split
         (start, stop), (first, last) = split.kept(index), split.given(index)
         for part in parts:
             self._check_length(part, last - first)
-        with split.lock:
+        with self._making:
             if not self._outs:
                 self._many, self._outs = isinstance(value, tuple), [self._make(x) for x in parts]
         if len(parts) != len(self._outs):
@@ -63,12 +73,18 @@ class Assembly:
         for part, out in zip(parts, self._outs, strict=True):
             axis = self._axis(part)
             kept, place = part[along(axis, start - first, stop - first)], along(axis, start, stop)
+            if kept.dtype.hasobject:  # arrays among its items still lie in the staging area
+                kept = copy.deepcopy(kept)
             if type(out) is np.ndarray or isinstance(out, np.memmap):
                 copies.append((np.asarray(out[place]), kept))
             elif stop > start:
-                with split.lock:
-                    out[place] = kept
+                split.files.submit(_store, out, place, kept).result()
         return copies
+
+    def _reachable(self, out: Any) -> bool:
+        """Whether each block's place in it is one stretch of shared memory."""
+        shared = type(out) is np.ndarray and segment_of(out) is not None
+        return shared and out.flags.c_contiguous and self._axis(out) == 0
 
     def _axis(self, array: Any) -> int:
         axis = self._split.axis
@@ -84,7 +100,9 @@ class Assembly:
 
     def _make(self, part: Array) -> Array:
         whole = np.empty(self._whole_shape(part), part.dtype)
-        return np.ma.MaskedArray(whole, True) if isinstance(part, np.ma.MaskedArray) else whole
+        if isinstance(part, np.ma.MaskedArray):
+            return np.ma.MaskedArray(whole, True, fill_value=part.fill_value)
+        return whole
 
     def _check(self, out: Any) -> bool:
         """Refuse an unusable `out`. Gives whether it is also an input."""
@@ -127,3 +145,7 @@ class Assembly:
             raise TypeError(f"a block's result is {part.dtype}, but {other} is {out.dtype}.")
         if np.ma.is_masked(part) and not isinstance(out, np.ma.MaskedArray):
             raise TypeError("a block's result is masked. Pass a masked array as out.")
+
+
+def _store(out: Any, place: tuple[slice, ...], rows: Array) -> None:
+    out[place] = rows.copy()  # `out` may keep what it is given, and the staging area is reused

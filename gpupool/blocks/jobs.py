@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -31,12 +32,16 @@ class _Blocks:
         split = self._split
         intake = Intake(engine, fn, settings, sink, source=self)
         self._any_order = intake.any_order
+        unsplit = self._pack(split.unsplit())
 
         @functools.cache
         def measure(rows: int, whole: bool) -> tuple[Job, int]:
             outline = split.outline(rows, whole)
             parcel = self._pack(outline)
-            return intake.job_for(outline, None, parcel.leaves), parcel.nbytes
+            job = intake.job_for(outline, None, parcel.leaves)
+            if self._assembly:
+                self._assembly.check_apart_from([*job.task.refs, *unsplit.leaves])
+            return job, parcel.nbytes
 
         for index in range(split.count):
             start, stop = split.given(index)
@@ -53,9 +58,11 @@ class _Blocks:
 
     def block(self, row: Row, direct: bool) -> Block:
         assert row.index is not None
-        start, stop = self._split.given(row.index)
+        split = self._split
+        start, stop = split.given(row.index)
+        span = slice(split.origin + start, split.origin + stop)
         targets = self._assembly.targets(row.index) if self._assembly and direct else []
-        return Block(slice(start, stop), self._split.kept(row.index)[0] - start, targets)
+        return Block(span, split.kept(row.index)[0] - start, targets)
 
 
 class _Assembler(Gather):
@@ -82,7 +89,8 @@ def map_blocks(
 ) -> Any:
     assembly = Assembly(split, out)
     sink = _Assembler(engine, assembly)
-    sink.run(_Blocks(split, assembly).rows(engine, fn, settings, sink), split.count, progress)
+    with split.files:
+        sink.run(_Blocks(split, assembly).rows(engine, fn, settings, sink), split.count, progress)
     return assembly.result
 
 
@@ -97,8 +105,5 @@ def map_reduce(
     window = Window(engine.coordinator, ordered=True, keep_errors=False)
     window.feed(_Blocks(split, None).rows(engine, fn, settings, window), finite=True)
     results: Stream[T] = Stream(window, engine, split.count, progress)
-    try:
-        with engine.coordinator.held():
-            return functools.reduce(combine, results)
-    finally:
-        results.close()
+    with split.files, contextlib.closing(results), engine.coordinator.held():
+        return functools.reduce(combine, results)

@@ -16,11 +16,7 @@ _EFFORT = 100_000
 
 def overlaps(out: Any, source: Any) -> bool:
     if not (isinstance(out, np.ndarray) and isinstance(source, np.ndarray)):
-        # h5py knows a dataset by `id`, and Zarr by `store_path`, however often it is opened.
-        return out is source or any(
-            hasattr(out, key) and getattr(out, key) == getattr(source, key, None)
-            for key in ("id", "store_path")
-        )
+        return bool(_identity(out) == _identity(source))
     if shift := _file_shift(out, source):
         (low, high), (other_low, other_high) = byte_bounds(out), byte_bounds(source)
         return bool(out.size and low + shift < other_high and other_low < high + shift)
@@ -43,6 +39,15 @@ def row_for_row(out: Any, out_axis: int, source: Any, axis: int) -> bool:
     low, high = byte_bounds(out[along(out_axis, 0, 1)])
     other_low, other_high = byte_bounds(source[along(axis, 0, 1)])
     return bool(max(high + shift, other_high) - min(low + shift, other_low) <= abs(stride))
+
+
+def _identity(array: Any) -> tuple[str, Any]:
+    """The same for a Zarr array or an HDF5 dataset, however often it is opened."""
+    if hasattr(array, "store_path"):  # its own == finds any two empty stores equal
+        return "zarr", os.path.realpath(str(array.store_path).removeprefix("file://"))
+    if hasattr(array, "read_direct"):
+        return "hdf5", array.id
+    return "object", id(array)
 
 
 def _file_shift(out: Array, source: Array) -> int:
