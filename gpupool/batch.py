@@ -11,10 +11,12 @@ from typing import Any, Literal, Self, TypeVar
 
 from gpupool.coordinator.model import Row
 from gpupool.errors import BatchError, GpuPoolError, locate
+from gpupool.jobs.engine import Backend
 from gpupool.jobs.futures import FutureSink, TaskFuture
 from gpupool.jobs.inputs import zipped
-from gpupool.jobs.intake import Engine, Intake, Settings
+from gpupool.jobs.intake import Intake, Settings
 from gpupool.jobs.progress import Progress, showing
+from gpupool.tasks.task import unwrap
 
 T = TypeVar("T")
 
@@ -24,7 +26,8 @@ class _Members(FutureSink):
 
     def __init__(self, stop_on_error: bool) -> None:
         self.futures: list[TaskFuture[Any]] = []
-        self.ended = 0
+        self.ran = 0  # gave a result or an error
+        self.ended = 0  # ran, or were cancelled
         self.stopped = False
         self.changed = threading.Condition()
         self._stop_on_error = stop_on_error
@@ -44,7 +47,7 @@ class _Members(FutureSink):
         self.count(1)
 
     def discard(self, row: Row) -> None:
-        self.count(1)
+        self.count(1, ran=False)
 
     def failed(self) -> None:
         if self._stop_on_error:
@@ -56,8 +59,9 @@ class _Members(FutureSink):
             for future in list(self.futures):
                 future.cancel()
 
-    def count(self, ended: int) -> None:
+    def count(self, ended: int, ran: bool = True) -> None:
         with self.changed:
+            self.ran += ended * ran
             self.ended += ended
             if self.ended >= len(self.futures):
                 self.changed.notify_all()
@@ -72,7 +76,7 @@ class Batch:
 
     def __init__(
         self,
-        engine: Callable[[], Engine],
+        engine: Callable[[], Backend],
         settings: Settings,
         progress: Progress,
         on_error: Literal["raise", "continue"],
@@ -82,7 +86,8 @@ class Batch:
         self._engine, self._settings, self._progress = engine, settings, progress
         self._members = _Members(stop_on_error=on_error == "raise")
         self._lock = threading.Lock()
-        self._open: contextlib.ExitStack | None = None
+        self._bar = contextlib.ExitStack()
+        self._entered = self._left = False
 
     @property
     def results(self) -> list[Any]:
@@ -99,40 +104,49 @@ class Batch:
         return [e for e in raised if isinstance(e, Exception) and type(e) is not CancelledError]
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
+        unwrap(fn)
         return self._submit(functools.partial(self._intake, fn), args, kwargs)
 
     def map(self, fn: Callable[..., T], /, *iterables: Iterable[Any]) -> list[TaskFuture[T]]:
-        rows, _ = zipped(fn, iterables)
+        """A future for each item. The input is not read further once the batch has failed."""
+        rows, total = zipped(fn, iterables)
         intake = functools.cache(functools.partial(self._intake, fn))
-        return [self._submit(intake, args, None) for args in rows]
+        futures = []
+        for args in rows:
+            futures.append(self._submit(intake, args, None))
+            if self._members.stopped:  # the rest of a sized input get cancelled futures
+                futures += [self._submit(intake, (), None) for _ in range(len(futures), total or 0)]
+                break
+        return futures
 
     def __enter__(self) -> Self:
-        members = self._members
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._engine().coordinator.held())
-            counts = lambda: (members.ended, len(members.futures))  # noqa: E731
-            stack.enter_context(showing(self._progress, counts))
-            self._open = stack.pop_all()
+        if self._entered:
+            raise GpuPoolError("a batch can be entered only once. Make another with pool.batch().")
+        self._engine()
+        self._entered, members = True, self._members
+        self._bar.enter_context(
+            showing(self._progress, lambda: (members.ran, len(members.futures)))
+        )
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        assert self._open is not None
         try:
             if error is not None:
                 self._members.stop()
             if error is None or isinstance(error, Exception):
                 self._members.wait()
         finally:
-            stack, self._open = self._open, None
-            with stack:
+            self._left = True
+            with self._bar:
                 for future in self._members.futures:  # any still running were interrupted
                     if not future.done():
                         future.abort()
                 self._members.wait()
-        if errors := [each for each in self.errors if each is not error]:
-            summary = f"{len(self.errors)} of {len(self._members.futures)} tasks failed"
-            if error is None:
-                raise BatchError(summary, errors)
+        if errors := self.errors:
+            summary = f"{len(errors)} of {len(self._members.futures)} tasks failed"
+            # The block may have met a failure early, by reading a future's result.
+            if error is None or type(error) is CancelledError or any(e is error for e in errors):
+                raise BatchError(summary, errors) from None
             error.add_note(f"gpupool: in the batch, {summary}. See its .errors.")
 
     def _intake(self, fn: Any) -> Intake:
@@ -141,7 +155,7 @@ class Batch:
     def _submit(
         self, intake: Callable[[], Intake], args: Sequence[Any], kwargs: dict[str, Any] | None
     ) -> TaskFuture[Any]:
-        if self._open is None:
+        if self._left or not self._entered:
             raise GpuPoolError("a batch takes tasks only inside `with pool.batch() as batch:`.")
         members, coordinator = self._members, self._engine().coordinator
         future: TaskFuture[Any] = TaskFuture(coordinator)
@@ -158,8 +172,7 @@ class Batch:
             members.failed()
         finally:
             if not added:
-                future.cancel()
-                members.count(1)
+                members.count(1, ran=not future.cancel())
         return future
 
 

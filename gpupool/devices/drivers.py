@@ -25,7 +25,7 @@ def find_drivers() -> list[str]:
         else:
             drivers.append(_named_by(system / chosen) if chosen.endswith(".icd") else chosen)
     else:
-        drivers += _listed_in(system) + _intel_from_pip() + _bundled_with_pyopencl()
+        drivers += _listed_in(system) + _intel_from_pip() + bundled_with_pyopencl()
         # conda's drivers; the file of Intel's wheel is here too, but holds a wrong path
         drivers += filter(os.path.exists, _listed_in(Path(sys.prefix, "etc/OpenCL/vendors")))
     return list(dict.fromkeys(drivers))
@@ -48,6 +48,6 @@ def _intel_from_pip() -> list[str]:
     return [str(library) for library in candidates if library.exists()][:1]
 
 
-def _bundled_with_pyopencl() -> list[str]:
+def bundled_with_pyopencl() -> list[str]:
     spec = importlib.util.find_spec("pyopencl")
     return _listed_in(Path(spec.origin).parent / ".libs") if spec and spec.origin else []

@@ -25,8 +25,8 @@ def devices(select: Selection | None = None, *, timeout: float = 60) -> list[Dev
 
 def from_environment() -> Selection | None:
     text = os.environ.get("GPUPOOL_DEVICES", "").strip()
-    if re.fullmatch(r"\d+(\s*,\s*\d+)*", text):
-        return [int(index) for index in text.split(",")]
+    if re.fullmatch(r"\d[\d\s,]*", text):
+        return [int(index) for index in re.findall(r"\d+", text)]
     return text or None
 
 
@@ -52,7 +52,7 @@ def matching(selection: Selection, among: Sequence[DeviceInfo]) -> list[DeviceIn
 def _named(item: int | DeviceInfo, among: Sequence[DeviceInfo]) -> DeviceInfo:
     if isinstance(item, DeviceInfo):
         return item
-    if not hasattr(item, "__index__"):
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
         raise TypeError(
             'devices are selected by "gpu", "cpu", "all", part of a name, a predicate, or a list '
             f"of indexes or DeviceInfo records, not by {item!r}."
@@ -71,13 +71,16 @@ def for_pool(selection: Selection | None, among: Sequence[DeviceInfo]) -> list[D
     chosen = matching(selection, among)
     if listed(selection) is not None:
         return chosen
-    drivers: dict[str, str] = {}
     real = [device for device in chosen if not device.simulator]
+    opened: list[DeviceInfo] = []
     # Intel's CPU runtime vectorises the maths library, and PoCL's does not.
     for device in sorted(real, key=lambda device: "Portable" in device.platform):
-        drivers.setdefault(_hardware(device), device.driver)
-    return [device for device in real if drivers[_hardware(device)] == device.driver]
+        if not any(_same_hardware(device, other) for other in opened):
+            opened.append(device)
+    return [device for device in real if device in opened]
 
 
-def _hardware(device: DeviceInfo) -> str:
-    return "cpu" if device.kind == "cpu" else device.bus or device.name
+def _same_hardware(a: DeviceInfo, b: DeviceInfo) -> bool:
+    if a.driver == b.driver or a.kind != b.kind:
+        return False
+    return a.kind == "cpu" or (a.bus == b.bus if a.bus and b.bus else a.name == b.name)

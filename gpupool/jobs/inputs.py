@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -28,6 +29,12 @@ def zipped(function: Any, iterables: Sequence[Any]) -> tuple[Iterator[Any], int 
     varying = [iterable for iterable in iterables if type(iterable) is not Broadcast]
     if not varying:
         raise TypeError("there is nothing to map over. For a single call, use pool.submit.")
+    for number in (each for each in varying if isinstance(each, numbers.Number)):
+        hint = f" For a chunk size, pass chunksize={number}." if type(number) is int else ""
+        raise TypeError(
+            f"{number!r} is not an iterable. To give every call the same argument, use "
+            f"functools.partial.{hint}"
+        )
     lengths = [len(iterable) for iterable in varying if isinstance(iterable, Sized)]
     if len(set(lengths)) > 1:
         raise ValueError(

@@ -69,7 +69,7 @@ class Parameter:
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value[()]
         if dtype is not None and self.lanes_in(dtype) != self.lanes:
-            return np.array(value, dtype).tobytes()
+            return self._reinterpreted(value, dtype)
         if isinstance(value, np.void):
             native = value.dtype.newbyteorder("=")
             if self.lanes_in(native) is None:
@@ -87,9 +87,20 @@ class Parameter:
             raise TypeError(f"it needs {self.lanes} numbers")
         return b"".join(_exactly(part, self.dtype) for part in value).ljust(self.size, b"\0")
 
+    def _reinterpreted(self, value: Any, dtype: np.dtype[Any]) -> bytes:
+        """The value in a dtype that the user chose over the declared type."""
+        if dtype.kind in "iufc":
+            data = b"".join(_exactly(part, dtype) for part in np.array(value, object).flat)
+        else:
+            data = np.array(value, dtype).tobytes()
+        if len(data) != self.size:
+            raise TypeError(f"as {dtype} it takes {len(data)} bytes, not {self.size}")
+        return data
+
 
 def _exactly(value: Any, dtype: np.dtype[Any]) -> bytes:
-    if not isinstance(value, int | float | complex | np.number | np.bool_):
+    is_number = isinstance(value, int | float | complex | np.number | np.bool_)
+    if not is_number or isinstance(value, np.timedelta64):  # NumPy counts it as an integer
         raise TypeError("it is not a number")
     if dtype.kind != "c" and isinstance(value, complex | np.complexfloating):
         raise TypeError("it is complex")

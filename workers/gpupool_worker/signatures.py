@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import pyopencl as cl
 from gpupool.errors import BuildError
 from gpupool.tasks.kernel import Kernel
 from gpupool.tasks.parameters import Parameter, builtin_type
-from gpupool_worker.device import Device, include
+from gpupool_worker.device import Device, Program, include
 
 _QUALIFIER, _INFO = cl.kernel_arg_address_qualifier, cl.kernel_arg_info
 _SPACES = {
@@ -23,6 +22,8 @@ _SPACES = {
     _QUALIFIER.LOCAL: "local",
     _QUALIFIER.PRIVATE: "private",
 }
+# A device may have half only as a storage format.
+_UNCASTABLE = ("cfloat_t", "cdouble_t", "complex64_t", "complex128_t", "half")
 _PROBE = "kernel void gpupool_probe(global long *gpupool_out) {{ {} }}"
 
 
@@ -43,7 +44,7 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
     program = device.build(source, options)
-    name = _choose(kernel.name, [name for name in program.kernel_names.split(";") if name])
+    name = _choose(kernel.name, _kernel_names(program))
     handle = cl.Kernel(program.program, name)
     try:
         declared = [_declared(handle, i) for i in range(handle.num_args)]
@@ -51,7 +52,14 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
         handle = cl.Kernel(device.compile(source, options, cached=False), name)
         declared = [_declared(handle, i) for i in range(handle.num_args)]
     prober = _Prober(device, source, options)
-    return Compiled(name, handle, [prober.resolve(name, parameter) for parameter in declared])
+    return Compiled(name, handle, [prober.resolve(parameter) for parameter in declared])
+
+
+def _kernel_names(program: Program) -> list[str]:
+    try:
+        return [name for name in program.kernel_names.split(";") if name]
+    except cl.Error:  # Intel's answer for a program with none
+        return []
 
 
 def _choose(wanted: str | None, names: list[str]) -> str:
@@ -71,9 +79,8 @@ def _declared(handle: Any, position: int) -> Parameter:
     type_name = handle.get_arg_info(position, _INFO.TYPE_NAME).strip("\0 ")
     is_pointer = type_name.endswith("*")
     name = handle.get_arg_info(position, _INFO.NAME)
-    if re.search(r"\b(image\w+|sampler|queue)_t\b", type_name) or is_pointer == (
-        space == "private"
-    ):
+    is_opaque = not is_pointer and (space != "private" or type_name in ("sampler_t", "queue_t"))
+    if is_opaque:
         raise TypeError(
             f"{handle.function_name}: parameter '{name}' is {type_name}, and a Kernel takes only "
             "buffers and scalars. For images, write a function that uses gpupool.current().context."
@@ -87,7 +94,7 @@ class _Prober:
     def __init__(self, device: Device, source: str, options: list[str]) -> None:
         self._device, self._source, self._options = device, source, options
 
-    def resolve(self, kernel_name: str, parameter: Parameter) -> Parameter:
+    def resolve(self, parameter: Parameter) -> Parameter:
         if parameter.type_name == "void" or parameter.space == "local":
             return parameter
         dtype, lanes = builtin_type(parameter.type_name) or self._number(parameter.type_name)
@@ -107,11 +114,12 @@ class _Prober:
             except BuildError:
                 continue
             size, part, is_float, is_signed = facts
-            kind = "f" if is_float else "i" if is_signed else "u"
+            # Like a float, a bool does not turn 0.5 into 0.
+            kind = ("f" if is_signed else "b") if is_float else "i" if is_signed else "u"
             return np.dtype(f"{kind}{part}"), size // part
-        for complex_name in ("cfloat_t", "cdouble_t", "complex64_t", "complex128_t"):
-            if complex_name in self._source and self._is(name, complex_name):
-                return builtin_type(complex_name) or (None, 1)
+        for other in _UNCASTABLE:
+            if (other in self._source or "include" in self._source) and self._is(name, other):
+                return builtin_type(other) or (None, 1)
         return None, 1
 
     def _is(self, name: str, other: str) -> bool:
