@@ -101,9 +101,10 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def reports(caplog):
-    """What the pool has logged."""
-    return [record.getMessage() for record in caplog.records if record.name == "gpupool"]
+def reports(caplog, slow=False):
+    """What the pool has logged. A loaded machine can make any task slow, so that is left out."""
+    logged = [record.getMessage() for record in caplog.records if record.name == "gpupool"]
+    return [message for message in logged if slow or "has been running" not in message]
 
 
 def alive(process):

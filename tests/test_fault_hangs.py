@@ -69,24 +69,24 @@ def test_a_task_timeout_overrides_the_stall_timeout(pool):
 
 def test_a_long_sleep_gets_one_warning_and_ends_well(pool, caplog, tmp_path):
     future = pool.submit(wait_for, tmp_path / "go")
-    assert eventually(lambda: reports(caplog), 60)
+    assert eventually(lambda: reports(caplog, slow=True), 60)
     time.sleep(0.3)
     (tmp_path / "go").touch()
     assert future.result() is None
-    (report,) = reports(caplog)
+    (report,) = reports(caplog, slow=True)
     assert "in wait_for" in report
 
 
 def test_an_endless_kernel_gets_a_warning_and_can_be_aborted(pool, caplog):
     pid = pool.submit(os.getpid).result()
     future = pool.submit(TRICKY, ENDLESS)
-    assert eventually(lambda: reports(caplog), 60)
+    assert eventually(lambda: reports(caplog, slow=True), 60)
     assert future.abort()
     with pytest.raises(CancelledError):
         future.result()
     assert pool.submit(TRICKY, -ENDLESS).result().tolist() == [4]
     assert not psutil.pid_exists(pid)
-    (report,) = reports(caplog)
+    (report,) = reports(caplog, slow=True)
     assert "has been running" in report
 
 

@@ -121,25 +121,35 @@ def test_ctrl_c_stops_each_kind_of_wait_and_leaves_the_pool_usable(start):
 def test_ctrl_c_at_any_moment_of_a_busy_call_leaves_the_pool_usable(script):
     script(
         program("""
-        import faulthandler, random
+        import faulthandler, random, threading
         faulthandler.dump_traceback_later(100, exit=True)
         random.seed(0)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        arrays = [np.full(size, 3, np.int32) for size in [16] * 300 + [1 << 19] * 4]
+        arrays = [np.full(size, 3, np.int32) for size in [16] * 30 + [1 << 17] * 2]
+
+        def batch():
+            with pool.batch() as batch:
+                batch.map(TRICKY, arrays)
+
         calls = [
             lambda: pool.map(TRICKY, arrays),
             lambda: list(pool.imap(TRICKY, arrays)),
             lambda: [pool.submit(TRICKY, x).result() for x in arrays],
+            lambda: pool.map_blocks(TRICKY, arrays[-1], block=1 << 13),
+            batch,
         ]
         with gpupool.Pool("cpu") as pool:
-            for call in calls * 40:
+            for call in calls * 150:
                 assert (pool.submit(TRICKY, arrays[-1]).result() == 6).all()
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.02), 0.5)
+                    # Again after a while, since Python drops one that lands in a finalizer.
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.003), 3)
                     while True:
                         call()
                 except KeyboardInterrupt:
                     signal.setitimer(signal.ITIMER_REAL, 0)
+            while any(thread.name == "gpupool-feed" for thread in threading.enumerate()):
+                time.sleep(0.01)
         """)
     )
 

@@ -438,6 +438,12 @@ def test_a_row_that_must_not_run_twice_is_run_again_only_if_it_had_not_begun():
     assert isinstance(world.endings[row], Loss)
 
 
+def test_a_row_is_cancelled_that_ctrl_c_kept_from_being_added():
+    world = World("a")
+    world.cancel([Row(world.job(), None, 100)], abort=True)
+    assert world.scheduler.unfinished == 0
+
+
 def test_stopping_ends_every_row_wherever_it_is():
     world = World("aa")
     world.add(world.job(), 5)
