@@ -164,7 +164,10 @@ class Life(Sink):
         if not self._warned:
             self._warned = True
             text = "A call to a %s failed, and its future was dropped unread: %s"
-            log.warning(text, self._job.task.name, error)
+            # This may be the coordinator's thread, which must not run a user's log handler.
+            over = self.coordinator.finished.is_set()
+            warn = log.warning if over else self.coordinator.relay.warn
+            warn(text, self._job.task.name, error)
 
     def _check_shared_arrays(self, call: _Call) -> None:
         accesses = {ref.access for ref in (*call.parcel.refs, *self._job.task.refs)}
@@ -239,7 +242,8 @@ class Life(Sink):
             call.raised, self._latest = error is not None, self._job.home or self._latest
         if call.name != SAVE:
             call.attempts = 0
-            self._log += [call] if ran and self._every else []
+            if ran and self._every:
+                self._log.append(call)
         elif error is None and ran:
             self._log, value = [_own(RESTORE, *value)], None
             self._log[0].raised = False

@@ -183,6 +183,20 @@ def test_a_waiting_call_can_be_cancelled(pool, tmp_path):
     assert log.read().result() == [*range(2998), 2999]
 
 
+def test_ctrl_c_drops_the_waiting_calls_and_keeps_the_state(pool, tmp_path):
+    log = pool.actor(Log)
+    log.run(lambda self: eventually((tmp_path / "go").exists))
+    futures = [log.add(n) for n in range(3000)]
+    main = threading.main_thread().ident
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(1, signal.pthread_kill, (main, signal.SIGINT)).start()
+        futures[-1].result()
+    (tmp_path / "go").touch()
+    kept = log.read().result()
+    assert len(kept) < 3000 and kept == list(range(len(kept)))
+    assert all(future.cancelled() for future in futures[len(kept) :])
+
+
 @pytest.mark.parametrize("how", ["release", "drop"])
 def test_freeing_follows_the_queued_calls(pool, tmp_path, how):
     def watch(self):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.blocks.overlap import overlaps, row_for_row
+from gpupool.blocks.overlap import is_hdf5, overlaps, row_for_row
 from gpupool.blocks.split import Split, along
 from gpupool.transport.copying import Copies
 from gpupool.transport.segments import Array, Ref, segment_of
@@ -148,4 +148,5 @@ class Assembly:
 
 
 def _store(out: Any, place: tuple[slice, ...], rows: Array) -> None:
-    out[place] = rows.copy()  # `out` may keep what it is given, and the staging area is reused
+    # The staging area is reused, and any store but HDF5 may keep what it is given.
+    out[place] = rows if is_hdf5(out) else rows.copy()

@@ -41,7 +41,8 @@ class _Blocks:
             job = intake.job_for(outline, None, parcel.leaves)
             if self._assembly:
                 self._assembly.check_apart_from([*job.task.refs, *unsplit.leaves])
-            return job, parcel.nbytes
+            # What a file gives is in ordinary memory first, and then in the staging area too.
+            return job, parcel.nbytes * (1 if split.in_memory else 2)
 
         for index in range(split.count):
             start, stop = split.given(index)

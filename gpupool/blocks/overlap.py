@@ -41,11 +41,15 @@ def row_for_row(out: Any, out_axis: int, source: Any, axis: int) -> bool:
     return bool(max(high + shift, other_high) - min(low + shift, other_low) <= abs(stride))
 
 
+def is_hdf5(array: Any) -> bool:
+    return hasattr(array, "write_direct")
+
+
 def _identity(array: Any) -> tuple[str, Any]:
     """The same for a Zarr array or an HDF5 dataset, however often it is opened."""
     if hasattr(array, "store_path"):  # its own == finds any two empty stores equal
         return "zarr", os.path.realpath(str(array.store_path).removeprefix("file://"))
-    if hasattr(array, "read_direct"):
+    if is_hdf5(array):
         return "hdf5", array.id
     return "object", id(array)
 

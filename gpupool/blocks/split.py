@@ -73,6 +73,7 @@ class Split:
                 f"boundary is None or a numpy.pad mode ({', '.join(modes)}), not {boundary!r}."
                 + (f" SciPy's {boundary!r} is {hint!r}." if hint else "")
             )
+        self.in_memory = all(isinstance(array, np.ndarray) for array, _ in self.arrays)
         self.length = lengths[0]
         self.block = int(block or self._default_block())
         self.count = max(1, -(-self.length // self.block))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import pickle
@@ -37,7 +38,8 @@ def method(device: Device, task: Task, name: str) -> tuple[Callable[..., Any], b
         try:
             state = _StatePickler(device, fixtures).state(task.prepared)
             if rehearse:
-                _load(fixtures, *state)
+                with contextlib.suppress(cl.MemoryError):  # a real restore has the room to itself
+                    _load(fixtures, *state)
         except Exception as error:
             if isinstance(error, cl.Error | MemoryError):
                 raise
