@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from gpupool import linux
 from gpupool.actors import Actor, Life
 from gpupool.batch import Batch
 from gpupool.blocks import jobs as block_jobs
@@ -283,6 +284,7 @@ class Calls(CommonCalls["View"]):
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> Array:
         """An array in shared memory. It and its views reach the workers with no copy."""
+        linux.require()
         lengths: Any = shape if np.ndim(shape) else (shape,)
         return shared_zeros(tuple(map(operator.index, lengths)), dtype)
 
