@@ -21,8 +21,9 @@ from typing import Any, NamedTuple
 
 from gpupool.coordinator.model import Home, Job, Row, Sink
 from gpupool.errors import NoDeviceError, PoolClosedError, StateLostError, WorkerLostError
+from gpupool.jobs.engine import Engine
 from gpupool.jobs.futures import TaskFuture
-from gpupool.jobs.intake import Engine, Settings
+from gpupool.jobs.intake import Settings
 from gpupool.tasks.task import actor_task, explained, name_of
 from gpupool.transport.messages import CREATE, RELEASE, RESTORE, SAVE
 from gpupool.transport.parcels import Parcel, pack_call
@@ -97,6 +98,7 @@ class Life(Sink):
         self._lock = threading.RLock()
         self._log: list[_Call] = []
         self._pending: deque[_Call] = deque()
+        self._forget_handle: Callable[[], object] = int
         self._since_save = 0
         self._lost: BaseException | None = None
         self._released = self._warned = False
@@ -152,6 +154,10 @@ class Life(Sink):
                 pass
         future._succeed(None)
         return future
+
+    def release_with(self, handle: Actor) -> None:
+        finalizer = weakref.finalize(handle, self.coordinator.post, self.release)
+        finalizer.atexit, self._forget_handle = False, finalizer.detach
 
     def cancel_waiting(self) -> None:
         with self._lock:
@@ -289,6 +295,7 @@ class Life(Sink):
         # First, so that whoever sees a future end finds the worker free.
         self.coordinator.post(self.coordinator.scheduler.home_left, self._job.home)
         self._lost, self._log = cause, []
+        self._forget_handle()  # the cause's traceback may lead to it, and so keep both for ever
         while self._pending:
             call = self._pending.popleft()
             call.row = call.outcome = None
@@ -322,7 +329,7 @@ class Actor:
 
     def __init__(self, life: Life, cls: type, engine: Callable[[], Engine]) -> None:
         self._life, self._cls, self._engine = life, cls, engine
-        weakref.finalize(self, engine().coordinator.post, life.release).atexit = False
+        life.release_with(self)
 
     def __getattr__(self, name: str) -> Callable[..., TaskFuture[Any]]:
         if name.startswith("__") or not callable(getattr(self._cls, name, None)):

@@ -11,8 +11,9 @@ from gpupool.blocks.assemble import Assembly
 from gpupool.blocks.split import Split
 from gpupool.coordinator.model import Job, Row, Sink
 from gpupool.errors import locate
+from gpupool.jobs.engine import Backend
 from gpupool.jobs.gather import Gather
-from gpupool.jobs.intake import Engine, Intake, Settings
+from gpupool.jobs.intake import Intake, Settings
 from gpupool.jobs.progress import Progress
 from gpupool.jobs.stream import Stream, Window
 from gpupool.tasks.task import explained
@@ -28,7 +29,7 @@ class _Blocks:
     def __init__(self, split: Split, assembly: Assembly | None) -> None:
         self._split, self._assembly = split, assembly
 
-    def rows(self, engine: Engine, fn: Any, settings: Settings, sink: Sink) -> Iterator[Row]:
+    def rows(self, engine: Backend, fn: Any, settings: Settings, sink: Sink) -> Iterator[Row]:
         split = self._split
         intake = Intake(engine, fn, settings, sink, source=self)
         self._any_order = intake.any_order
@@ -69,7 +70,7 @@ class _Blocks:
 class _Assembler(Gather):
     borrows = True
 
-    def __init__(self, engine: Engine, assembly: Assembly) -> None:
+    def __init__(self, engine: Backend, assembly: Assembly) -> None:
         super().__init__(engine.coordinator)
         self._assembly = assembly
 
@@ -86,7 +87,7 @@ class _Assembler(Gather):
 
 
 def map_blocks(
-    engine: Engine, settings: Settings, fn: Any, split: Split, out: Any, progress: Progress
+    engine: Backend, settings: Settings, fn: Any, split: Split, out: Any, progress: Progress
 ) -> Any:
     assembly = Assembly(split, out)
     sink = _Assembler(engine, assembly)
@@ -96,7 +97,7 @@ def map_blocks(
 
 
 def map_reduce(
-    engine: Engine,
+    engine: Backend,
     settings: Settings,
     fn: Any,
     split: Split,
