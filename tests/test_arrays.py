@@ -72,11 +72,13 @@ THRESHOLDS = sorted(
         2 * copying._PIECE,
     }
 )
-LARGE_THRESHOLDS = [
-    scheduler.FIRST_ROOM,
-    device_arrays._OVERLAPPED_BYTES,
-    pool_module._STAGING_BYTES,
-    transfers._POOLED_BYTES,
+LARGE_THRESHOLDS = [  # each with a kind of task that it bears on
+    ("callable", scheduler.FIRST_ROOM),
+    ("Kernel", scheduler.FIRST_ROOM),
+    ("on_device", device_arrays._OVERLAPPED_BYTES),
+    ("Kernel", pool_module._STAGING_BYTES // 2),  # with its result
+    ("callable", pool_module._STAGING_BYTES),
+    ("Kernel", transfers._POOLED_BYTES),
 ]
 
 
@@ -217,15 +219,15 @@ def test_a_large_array_in_any_layout(pool, kind, layout):
         )
 
 
-@pytest.mark.parametrize("threshold", LARGE_THRESHOLDS)
-def test_both_sides_of_the_largest_thresholds(threshold):
+@pytest.mark.parametrize(("kind", "threshold"), LARGE_THRESHOLDS)
+def test_both_sides_of_the_largest_thresholds(kind, threshold):
     source = np.arange(threshold // 8 + 1, dtype=np.uint64)
     with gpupool.Pool() as pool:
-        for kind in KINDS[:3]:
-            for array in (source[: -parcels.ALIGN], source):
-                assert np.array_equal(pool.map(identity(kind, "u8"), [array])[0], array)
+        for array in (source[: -parcels.ALIGN], source):
+            assert np.array_equal(pool.map(identity(kind, "u8"), [array])[0], array)
 
 
+@pytest.mark.timeout(600)
 def test_an_array_of_over_4_gib(cpu):
     size = (4 << 30) + 4099
     if psutil.virtual_memory().available < 3.5 * size:

@@ -274,7 +274,7 @@ def test_dtypes_does_not_let_an_unfit_scalar_through(pool):
         ((X, X), {}, r"blend takes 3 arguments \(a, b, t\), not 2. Missing: t"),
         ((X, X, 1, X), {}, r"not 4.*inout='y'.*out='y'"),
         ((X, X), {"tt": 1}, r"'tt'.*\(a, b, t\)"),
-        ((X, X, 1), {"y": X}, r"'y'.*inout"),
+        ((X, X, 1), {"y": X}, r"inout='y'"),
     ],
 )
 def test_a_wrong_call_names_the_cause_and_the_fix(pool, args, kwargs, message):

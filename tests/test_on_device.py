@@ -106,7 +106,9 @@ def test_arrays_from_another_queue_or_context_or_with_no_queue(pool):
         import pyopencl as cl
         import pyopencl.array
 
-        queues = cl.CommandQueue(x.context), cl.CommandQueue(cl.create_some_context(False))
+        # Intel's runtime frees a context that only a queue refers to.
+        context = gpupool.current().state["context"] = cl.Context(x.context.devices)
+        queues = cl.CommandQueue(x.context), cl.CommandQueue(context)
         others = [pyopencl.array.to_device(queue, x.get()) * 2 for queue in queues]
         return *others, (x * 2).with_queue(None), others[1].T.T, others[1].with_queue(None)
 
@@ -135,7 +137,7 @@ def test_called_directly_it_is_the_function():
         return 2 * x
 
     assert (twice(4), twice.__name__, twice.__doc__) == (8, "twice", "Doubles.")
-    with pytest.raises(TypeError, match="callable"):
+    with pytest.raises(TypeError, match="takes a function"):
         on_device(3)
 
 

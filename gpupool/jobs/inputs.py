@@ -30,7 +30,8 @@ def zipped(function: Any, iterables: Sequence[Any]) -> tuple[Iterator[Any], int 
     if not varying:
         raise TypeError("there is nothing to map over. For a single call, use pool.submit.")
     for number in (each for each in varying if isinstance(each, numbers.Number)):
-        hint = f" For a chunk size, pass chunksize={number}." if type(number) is int else ""
+        is_whole = isinstance(number, numbers.Integral)
+        hint = f" For a chunk size, pass chunksize={number}." if is_whole else ""
         raise TypeError(
             f"{number!r} is not an iterable. To give every call the same argument, use "
             f"functools.partial.{hint}"

@@ -50,6 +50,11 @@ class Parameter:
     def declared(self) -> str:
         return self.type_name + ("" if self.space == "private" else "*")
 
+    @property
+    def width(self) -> int:
+        """The components that the kernel sees: 3 for a float3, where its name says so."""
+        return 3 if self.lanes == 4 and self.type_name.endswith("3") else self.lanes
+
     def lanes_in(self, dtype: np.dtype[Any]) -> int | None:
         """How many values of `dtype` make one element, or None if it is the wrong dtype."""
         if self.dtype is None:
@@ -83,8 +88,8 @@ class Parameter:
             return _exactly(value, self.dtype)
         if self.lanes == 2 and isinstance(value, complex | np.complexfloating):
             value = (value.real, value.imag)
-        if np.shape(value) not in ((self.lanes,), (3,) if self.lanes == 4 else None):
-            raise TypeError(f"it needs {self.lanes} numbers")
+        if np.shape(value) != (self.width,) and np.shape(value) != (self.lanes,):
+            raise TypeError(f"it needs {self.width} numbers")
         return b"".join(_exactly(part, self.dtype) for part in value).ljust(self.size, b"\0")
 
     def _reinterpreted(self, value: Any, dtype: np.dtype[Any]) -> bytes:
@@ -106,9 +111,9 @@ def _exactly(value: Any, dtype: np.dtype[Any]) -> bytes:
         raise TypeError("it is complex")
     if dtype.kind in "iu":
         if not hasattr(value, "__index__"):
-            if not (math.isfinite(value) and value == int(value)):  # type: ignore[arg-type]
+            if not (math.isfinite(value) and value == int(value)):
                 raise ValueError("it is not a whole number")
-            value = int(value)  # type: ignore[arg-type]
+            value = int(value)
         try:
             return operator.index(value).to_bytes(
                 dtype.itemsize, "little", signed=dtype.kind == "i"
