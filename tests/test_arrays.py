@@ -211,8 +211,8 @@ def test_both_sides_of_every_row_count(pool, kind, size):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_large_array_in_any_layout(pool, kind, layout):
-    array = LAYOUTS[layout](noise((3, 701, 503), "i4"))
-    assert array.nbytes > 2 * copying._PIECE
+    length = 2 * copying._PIECE // (3 * 503 * 4) + 1  # enough to be copied by several threads
+    array = LAYOUTS[layout](noise((3, length, 503), "i4"))
     for call in ("map", "submit"):
         assert_all_same(
             CALLS[call](pool, identity(kind, "i4"), [array]), [array], kind != "callable"
@@ -337,6 +337,15 @@ def test_unusual_dtypes(pool):
         results = pool.map(lambda x: x, arrays)
         assert_all_same(results, arrays)
         assert [x.dtype.metadata for x in results] == [x.dtype.metadata for x in arrays]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_big_endian_vectors_inside_a_struct(pool, call):
+    """NumPy says that this dtype `isnative`."""
+    stars = [np.array([([1, 2, 3],)] * 2, [("position", ">f4", 3)])]
+    struct = "typedef struct { float position[3]; } T;"
+    for fn in (identity("on_device"), gpupool.Kernel(struct + COPY)):
+        assert_all_same(CALLS[call](pool, fn, stars), stars, native=True)
 
 
 def test_some_fields_of_a_structured_array(pool):
