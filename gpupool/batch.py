@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, Literal, Self, TypeVar
 
+from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.model import Row
 from gpupool.errors import BatchError, GpuPoolError, locate
 from gpupool.jobs.engine import Backend
@@ -29,7 +30,7 @@ class _Members(FutureSink):
         self.ran = 0  # gave a result or an error
         self.ended = 0  # ran, or were cancelled
         self.stopped = False
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self._stop_on_error = stop_on_error
 
     def claim(self, row: Row) -> bool:

@@ -81,6 +81,14 @@ class RemoteError(GpuPoolError):
     """Stands in for an exception that cannot travel from the worker to the caller."""
 
 
+def too_large(task: str, nbytes: int, limit: int) -> DeviceError:
+    return DeviceError(
+        f"{task}: an array of {nbytes:,} bytes is larger than the device's largest allocation, "
+        f"{limit:,} bytes. Split the work with pool.map_blocks.",
+        code=-61,  # CL_INVALID_BUFFER_SIZE
+    )
+
+
 def locate(error: BaseException, index: int | None, device: DeviceInfo | None) -> BaseException:
     """Mark an error with the item and the device that it came from."""
     if isinstance(error, GpuPoolError):

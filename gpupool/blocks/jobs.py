@@ -81,7 +81,8 @@ class _Assembler(Gather):
                 if self.error is None:
                     self.coordinator.threads.copy_all(self._assembly.place(row.index, value))
             except BaseException as error:
-                self.fail(row, locate(error, row.index, None))
+                # Its traceback would keep the staging area mapped.
+                self.fail(row, locate(error.with_traceback(None), row.index, None))
             else:
                 self.discard(row)
 

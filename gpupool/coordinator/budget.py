@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+from gpupool.coordinator.condition import Condition
 
 
 class Budget:
@@ -10,7 +10,7 @@ class Budget:
         self.limit = limit
         self.unfinished = 0
         self.unread = 0
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
     def has_room(self, nbytes: int) -> bool:
         return self.unfinished + self.unread + nbytes <= self.limit
@@ -19,7 +19,7 @@ class Budget:
         # Unread results are not waited for: their reader may be this very thread.
         if not self.has_room(nbytes):
             with self._changed:
-                self._changed.wait_for(lambda: not self.unfinished or self.has_room(nbytes))
+                self._changed.wait_for(lambda: self.unfinished <= 0 or self.has_room(nbytes))
 
     def change(self, unfinished: int = 0, unread: int = 0) -> None:
         with self._changed:

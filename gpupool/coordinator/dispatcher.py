@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from gpupool.coordinator.budget import Budget
 from gpupool.coordinator.model import Row
+from gpupool.errors import GpuPoolError
 from gpupool.transport.copying import Threads
 
 
@@ -17,6 +19,19 @@ class Dispatcher(abc.ABC):
     threads: Threads  # for copies
     callbacks: Threads
     finished: threading.Event
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def refuse_if_forked(self) -> None:
+        if self.forked:
+            raise GpuPoolError(
+                "this pool belongs to the process that this one was forked from. Make a new Pool."
+            )
 
     @property
     @abc.abstractmethod

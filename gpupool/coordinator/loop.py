@@ -57,8 +57,10 @@ _COPY_THREADS = 16
 
 class Coordinator(Dispatcher):
     def __init__(self, config: Config, children: dict[int, Child], record: Record) -> None:
+        super().__init__()
         self.config, self.record = config, record
-        copiers = max(2, min(_COPY_THREADS, linux.cores()))
+        # With a copy on every core, a worker that wakes would wait milliseconds for one.
+        copiers = max(2, min(_COPY_THREADS, linux.cores() * 3 // 4))
         workers = [
             Worker(
                 index,
@@ -71,7 +73,7 @@ class Coordinator(Dispatcher):
         ]
         # Half of the limit is for staging, and half for snapshots and unread results.
         half = config.memory_limit // 2
-        self.scheduler = Scheduler(workers, half, max(3, copiers), config.max_tasks)
+        self.scheduler = Scheduler(workers, half, copiers + 2, config.max_tasks, config.debug)
         self.budget = Budget(half)
         self.threads = Threads("gpupool-copy", copiers)
         self.callbacks = Threads("gpupool-callback", 1)
@@ -83,7 +85,6 @@ class Coordinator(Dispatcher):
         self._lock = threading.RLock()  # a finalizer may post while its thread holds this
         self._holds: set[object] = set()
         self._asleep = self._closing = self._terminating = self._stopped = False
-        self._pid = os.getpid()
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], bool]] = {}
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -102,13 +103,14 @@ class Coordinator(Dispatcher):
 
     def post(self, function: Callable[..., object], *args: Any) -> bool:
         """Have the coordinator's thread call this. False if it has stopped."""
-        if os.getpid() != self._pid:
+        if self.forked:
             return False
         with self._lock:
             if self._stopped:
                 return False
             self._inbox.append((function, args))
             if self._asleep:
+                self._asleep = False
                 os.eventfd_write(self._wake, 1)
         return True
 
@@ -194,12 +196,18 @@ class Coordinator(Dispatcher):
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
                 self.supervisor.tick(min(now - ticked, _LONGEST_TICK), quiet)
                 ticked = now
-            while actions := self.scheduler.plan(now):
+            if self._act(now):
                 active = now
-                for action in actions:
-                    self._perform(action)
             if self._closing and self._stop_if_idle():
                 return
+
+    def _act(self, now: float) -> bool:
+        acted = False
+        while actions := self.scheduler.plan(now):
+            acted = True
+            for action in actions:
+                self._perform(action)
+        return acted
 
     def _sleep(self, until: float | None) -> None:
         self._asleep = True
@@ -332,7 +340,7 @@ class Coordinator(Dispatcher):
     def _let_go(self, rows: list[Row]) -> None:
         for row in rows:
             row.parcel = None
-        if held := sum([row.held for row in rows]):
+        if held := sum([row.held for row in rows if row.added]):
             with self._lock:  # after `add` has charged them
                 self.budget.change(unfinished=-held)
 

@@ -80,26 +80,34 @@ class Job(NamedTuple):
     home: Home | None = None
 
 
-@dataclass(eq=False, slots=True)
 class Row:
-    """One call of a task."""
+    """One call of a task. The defaults are the class's, which makes a row quick to create."""
 
-    job: Job
-    parcel: Parcel | None
-    nbytes: int
-    index: int | None = None
-    tag: Any = None  # the sink's own
-    held: int = 0  # bytes charged to the memory limit
-    answered: bool = False
-    result_bytes: int = 0
-    chunk: Chunk | None = None
-    ended: bool = False
-    unwanted: bool = False
-    attempts: int = 0  # the losses charged to it
+    added = False  # Ctrl-C may come between making a row and adding it
+    answered = False  # a worker ran it
+    unwanted = False
+    result_bytes = 0
+    attempts = 0  # the losses charged to it
     avoid: tuple[int, ...] = ()  # the devices where that happened
-    careful: bool = False  # it runs with nothing else in flight
-    starved: bool = False  # it ran out of device memory once
-    backed_up: bool = False
+    starved = False  # it ran out of device memory once
+    backed_up = False
+
+    def __init__(
+        self,
+        job: Job,
+        parcel: Parcel | None,
+        nbytes: int,
+        index: int | None = None,
+        tag: Any = None,
+        held: int = 0,
+        careful: bool = False,
+    ) -> None:
+        self.job, self.parcel, self.nbytes, self.index = job, parcel, nbytes, index
+        self.tag = tag  # the sink's own
+        self.held = held  # bytes charged to the memory limit
+        self.careful = careful  # it runs with nothing else in flight
+        self.chunk: Chunk | None = None
+        self.ended = False
 
 
 @dataclass(eq=False, slots=True)

@@ -6,28 +6,33 @@ import math
 from dataclasses import dataclass
 
 # A row costs about as much in calls as this many bytes do in copying.
-_ROW_WEIGHT = 256 << 10
+ROW_WEIGHT = 256 << 10
 
 
 @dataclass(slots=True)
 class Pace:
     seconds_per_weight: float
     results_per_byte: float
+    warm: bool = False  # a first chunk's time may be mostly the driver's compiler
 
     @classmethod
     def after(
         cls, old: Pace | None, rows: int, nbytes: int, seconds: float, result_bytes: int
     ) -> Pace:
         """Believe a rise at once, and a fall by degrees."""
-        time = max(seconds, 1e-7) / (nbytes + rows * _ROW_WEIGHT)
+        time = max(seconds, 1e-7) / (nbytes + rows * ROW_WEIGHT)
         results = result_bytes / (nbytes + rows)
-        if old:
+        if old and old.warm:
             time = max(time, math.sqrt(time * old.seconds_per_weight))
+        if old:
             results = max(results, math.sqrt(results * old.results_per_byte))
-        return cls(time, results)
+        return cls(time, results, old is not None)
 
     def seconds(self, rows: int, nbytes: int) -> float:
-        return self.seconds_per_weight * (nbytes + rows * _ROW_WEIGHT)
+        return self.seconds_per_weight * (nbytes + rows * ROW_WEIGHT)
+
+    def weight_in(self, seconds: float) -> float:
+        return seconds / self.seconds_per_weight
 
     def room(self, rows: int, nbytes: int) -> int:
         """Staging for the results, with a margin."""

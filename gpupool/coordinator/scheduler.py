@@ -31,7 +31,7 @@ from gpupool.coordinator.model import (
     Send,
     Stage,
 )
-from gpupool.coordinator.pace import Pace
+from gpupool.coordinator.pace import ROW_WEIGHT, Pace
 from gpupool.errors import NoDeviceError
 from gpupool.transport.messages import Answer, Kind
 from gpupool.transport.tables import SMALL, round_up
@@ -76,11 +76,17 @@ class Worker:
 
 class Scheduler:
     def __init__(
-        self, workers: list[Worker], memory: int, depth: int, max_tasks: int | None = None
+        self,
+        workers: list[Worker],
+        memory: int,
+        depth: int,
+        max_tasks: int | None = None,
+        debug: bool = False,
     ) -> None:
         """`memory` caps the staging in use; `depth` is the most chunks that a worker queues."""
         self.workers = workers
         self.memory, self._depth, self._max_tasks = memory, depth, max_tasks
+        self._debug = debug
         self.held = 0  # bytes of staging
         self.unfinished = 0  # rows
         self.wake_at = math.inf  # when `plan` should be called even if nothing happens
@@ -94,6 +100,8 @@ class Scheduler:
 
     def rows_added(self, rows: Sequence[Row]) -> None:
         self.unfinished += len(rows)
+        for row in rows:
+            row.added = True
         for job, group in itertools.groupby(rows, lambda row: row.job):
             place = self._place(job, ())
             if isinstance(place, frozenset | Home):
@@ -266,6 +274,8 @@ class Scheduler:
             home.worker = worker.index
             worker.homes.add(home)
             return home
+        if avoid:  # a task that has crashed once is the last that should go near an actor
+            alive = [i for i in alive if not self.workers[i].homes] or alive
         return frozenset([i for i in alive if self.workers[i].device not in avoid] or alive)
 
     def _may_take(self, worker: Worker, place: Place) -> bool:
@@ -285,10 +295,10 @@ class Scheduler:
         place, group = oldest
         job, first = group.job, group.rows[0]
         pace: Pace | None = job.task.paces.get(worker.index)
-        careful = first.careful or job.once
+        careful = first.careful or job.once or self._debug
         if worker.chunks and (careful or not self._may_queue(worker, first)):
             return False
-        if self._mixed and pace and self._too_slow(worker, pace, place, group):
+        if self._mixed and pace and pace.warm and self._too_slow(worker, pace, place, group):
             return False
         count, nbytes = self._cut(worker, place, group, None if careful else pace)
         if not count:
@@ -346,13 +356,14 @@ class Scheduler:
         if most <= 1 or pace is None:
             return max(most, 0), first.nbytes
         # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
-        space = 1 << 20 if first.nbytes < SMALL else 8 << 20 if worker.gpu else 2 << 20
+        space = 1 << 20 if first.nbytes < SMALL else 16 << 20 if worker.gpu else 2 << 20
         space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
-        seconds = CHUNK_SECONDS * (4 if job.home else 1)
-        count = nbytes = 0
-        for row in itertools.islice(group.rows, most):
-            full = nbytes + row.nbytes + count > space or pace.seconds(count, nbytes) > seconds
-            if count and (full or row.ended or row.careful):
+        weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
+        count, nbytes = 1, first.nbytes
+        for row in itertools.islice(group.rows, 1, most):
+            if nbytes + count > space or nbytes + count * ROW_WEIGHT > weight:
+                break
+            if row.ended or row.careful or row.nbytes > space:
                 break
             count, nbytes = count + 1, nbytes + row.nbytes
         return count, nbytes
@@ -454,7 +465,7 @@ class Scheduler:
 
     def _end(self, action: Fail | Discard) -> None:
         action.row.ended, action.row.chunk = True, None
-        self.unfinished -= 1
+        self.unfinished -= action.row.added
         self._actions.append(action)
 
     def _close(self, chunk: Chunk, kept: bool = False) -> None:

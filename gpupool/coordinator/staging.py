@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +13,13 @@ import numpy as np
 
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import Chunk, Deliver, Row
+from gpupool.coordinator.results import take
 from gpupool.errors import locate
 from gpupool.transport.copying import Threads
 from gpupool.transport.failures import unpack_failure
 from gpupool.transport.messages import Work, encode
 from gpupool.transport.parcels import BARE, Parcel, unpack_result
-from gpupool.transport.segments import Array, Segment
+from gpupool.transport.segments import Segment
 from gpupool.transport.tables import SMALL, Stack, Writer, read_columns, rows_of
 
 # Handing less than this to another thread takes longer than copying it.
@@ -64,7 +68,8 @@ def stage(chunk: Chunk, threads: Threads) -> dict[Row, BaseException | None]:
         if rows:
             _write(chunk, rows, parcels, threads)  # type: ignore[arg-type]
     except BaseException as error:
-        rejected |= dict.fromkeys(rows, error)
+        traceback.clear_frames(error.__traceback__)
+        rejected |= {row: copy.copy(error).with_traceback(error.__traceback__) for row in rows}
     return rejected
 
 
@@ -100,23 +105,32 @@ def delivers_quickly(delivery: Deliver) -> bool:
 
 
 def deliver(delivery: Deliver, threads: Threads) -> None:
-    chunk, answer = delivery.chunk, delivery.answer
-    sink, device = chunk.job.sink, chunk.payload.link.device
+    # An exception keeps this frame's variables alive, so they must not view the staging area.
     if not any(delivery.rows):
         return
+    chunk, failures = delivery.chunk, delivery.answer.errors
+    errors = {at - delivery.first: unpack_failure(each) for at, each in failures.items()}
+    _deliver_results(delivery, errors, threads)
+    for at, error in sorted(errors.items()):
+        if at + delivery.first not in failures:
+            traceback.clear_frames(error.__traceback__)
+        if row := delivery.rows[at]:
+            chunk.job.sink.fail(row, locate(error, row.index, chunk.payload.link.device))
+
+
+def _deliver_results(delivery: Deliver, errors: dict[int, Exception], threads: Threads) -> None:
+    """Hand over the rows that have no error. One whose result cannot be unpacked gains one."""
+    chunk, sink = delivery.chunk, delivery.chunk.job.sink
     memories = [np.asarray(chunk.payload.segment)[chunk.results.start :]]
     memories += [np.frombuffer(frame, np.uint8) for frame in delivery.frames]
+    read = Stack.arrays if sink.borrows else functools.partial(take, threads=threads)
     values: list[Any] = []
-    errors = {at - delivery.first: unpack_failure(each) for at, each in answer.errors.items()}
-    for run in answer.runs:
+    for run in delivery.answer.runs:
         skeletons = run[0]
         try:
-            columns = [
-                _take(column, sink.borrows, threads) if isinstance(column, Stack) else column
-                for column in read_columns(run, memories)
-            ]
-        except MemoryError as error:
-            errors |= dict.fromkeys(range(len(values), len(values) + len(skeletons)), error)
+            columns = [read(c) if isinstance(c, Stack) else c for c in read_columns(run, memories)]
+        except (MemoryError, OSError) as error:
+            errors |= {len(values) + row: copy.copy(error) for row in range(len(skeletons))}
             values += [None] * len(skeletons)
             continue
         if skeletons[0] == BARE:
@@ -135,17 +149,3 @@ def deliver(delivery: Deliver, threads: Threads) -> None:
         good = [at for at, row in enumerate(rows) if row and at not in errors]
         rows, values = [rows[at] for at in good], [values[at] for at in good]
     sink.deliver(rows, values)
-    for at, failure in sorted(errors.items()):
-        if row := delivery.rows[at]:
-            sink.fail(row, locate(failure, row.index, device))
-
-
-def _take(stack: Stack, borrow: bool, threads: Threads) -> list[Array]:
-    views = stack.arrays()
-    if borrow:
-        return views
-    if stack.small:
-        return [view.copy() for view in views]
-    arrays = [np.empty(shape, stack.dtype) for shape in stack.shapes]
-    threads.copy_all(list(zip(arrays, views, strict=True)))
-    return arrays

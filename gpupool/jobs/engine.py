@@ -8,11 +8,10 @@ from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.loop import Coordinator
 from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection, matching
-from gpupool.errors import DeviceError, NoDeviceError
+from gpupool.errors import NoDeviceError, too_large
 from gpupool.tasks.task import Task, TaskCache
 from gpupool.transport.parcels import Parcel
 
-_INVALID_BUFFER_SIZE = -61
 _ROW_BYTES = 2048  # what a row and its future take, even with no arrays
 
 
@@ -69,9 +68,5 @@ class Engine(Backend):
         if not task.on_device or largest <= self.smallest_allocation:
             return workers
         if largest > (most := max(devices[i].max_allocation for i in workers)):
-            raise DeviceError(
-                f"{task.name}: an array of {largest:,} bytes is larger than the device's "
-                f"largest allocation, {most:,} bytes. Split it with pool.map_blocks.",
-                _INVALID_BUFFER_SIZE,
-            )
+            raise too_large(task.name, largest, most)
         return frozenset(i for i in workers if devices[i].max_allocation >= largest)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
+from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 
@@ -18,7 +19,11 @@ class TaskFuture(Future[T]):
     """A `concurrent.futures.Future` that can also stop a task that is running."""
 
     def __init__(self, coordinator: Dispatcher) -> None:
-        super().__init__()
+        # Future.__init__, less the Condition that it would make.
+        self._condition = Condition()  # type: ignore[assignment]
+        self._state, self._result, self._exception = "PENDING", None, None
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
         self._coordinator = coordinator
         self._row: Row | None = None
         self._claimed = False
@@ -45,6 +50,7 @@ class TaskFuture(Future[T]):
         return True
 
     def result(self, timeout: float | None = None) -> T:
+        self._check_process()
         try:
             return super().result(timeout)
         except KeyboardInterrupt:
@@ -53,11 +59,19 @@ class TaskFuture(Future[T]):
         finally:
             del self  # the exception's traceback must not keep its own future alive
 
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_process()
+        return super().exception(timeout)
+
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         if self.done():
             super().add_done_callback(fn)
         else:
             super().add_done_callback(functools.partial(_call_back, self._coordinator, fn))
+
+    def _check_process(self) -> None:
+        if self._row is not None:  # not `done()`, whose lock may have been held at the fork
+            self._coordinator.refuse_if_forked()
 
     def _interrupted(self) -> None:
         self.abort()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
+from gpupool.errors import PoolClosedError
 from gpupool.jobs.progress import Progress, showing
 
 _BATCH_ROWS = 256
-_AHEAD_ROWS = 16384  # so that a job that fails early is not first read in full
+# For each worker. Reading further ahead would only keep the GIL from the coordinator.
+_AHEAD_ROWS = 1024
 
 
 class Gather(Sink):
@@ -23,7 +25,7 @@ class Gather(Sink):
         self._keep_errors = keep_errors
         self._unfinished: set[Row] = set()
         self._wake_below = 1
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
         with self._changed:
@@ -32,14 +34,20 @@ class Gather(Sink):
 
     def fail(self, row: Row, error: BaseException) -> None:
         with self._changed:
-            self.reject(row.index, error)
+            self._record(row.index, error)
             self._end([row])
 
     def discard(self, row: Row) -> None:
         with self._changed:
             self._end([row])
 
-    def reject(self, index: int | None, error: BaseException) -> None:
+    def reject(self, index: int, error: BaseException) -> None:
+        """An item could not be made into a row."""
+        with self._changed:
+            self._record(index, error)
+            self.ended += 1
+
+    def _record(self, index: int | None, error: BaseException) -> None:
         if self._keep_errors:
             self.results[index] = error
         elif self.error is None:
@@ -49,8 +57,12 @@ class Gather(Sink):
     def add(self, rows: list[Row]) -> None:
         with self._changed:
             if rows and self.error is None:
-                self.coordinator.add(rows)
-                self._unfinished.update(rows)
+                self._unfinished.update(rows)  # first, so that Ctrl-C finds them
+                try:
+                    self.coordinator.add(rows)
+                except PoolClosedError:
+                    self._unfinished.difference_update(rows)
+                    raise
 
     def cancel(self, abort: bool) -> None:
         with self._changed:
@@ -83,8 +95,9 @@ class Gather(Sink):
             if row.held or len(batch) == _BATCH_ROWS:
                 self.add(batch)
                 batch = []
-                if len(self._unfinished) > _AHEAD_ROWS:
-                    self._wait_below(_AHEAD_ROWS // 2)
+                ahead = _AHEAD_ROWS * self.coordinator.width
+                if len(self._unfinished) >= ahead:
+                    self._wait_below(ahead - _BATCH_ROWS)
             if self.error is not None:
                 return
         self.add(batch)
@@ -103,6 +116,6 @@ class Gather(Sink):
 
     def _end(self, rows: Sequence[Row]) -> None:
         self._unfinished.difference_update(rows)
-        self.ended += len(rows)
+        self.ended += len(rows) if self.error is None else 0
         if len(self._unfinished) < self._wake_below or self.error is not None:
             self._changed.notify_all()

@@ -13,11 +13,10 @@ from gpupool.coordinator.model import Job, Row, Sink, Source
 from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection
 from gpupool.jobs.engine import Backend
-from gpupool.jobs.engine import Engine as Engine
 from gpupool.tasks.kernel import Template
 from gpupool.tasks.task import Task, explained, unwrap
 from gpupool.transport.messages import Kind
-from gpupool.transport.parcels import TUPLE, flat, pack_call
+from gpupool.transport.parcels import TUPLE, Parcel, flat, pack_call
 from gpupool.transport.segments import Access, Broadcast, Ref
 
 
@@ -63,6 +62,7 @@ class Intake:
         self._template = self._function if isinstance(self._function, Template) else None
         self._jobs: dict[Hashable, Job] = {}
         self._usual: Job | None = None  # the job of any row that is nothing special
+        self._last: tuple[object, object, Job | None] = (None, None, None)
         self._unpaid = 0  # bytes of new tasks, which the next snapshot is charged for
         if self._template is None:
             self._usual = self._job(self._task(self._function), (), 0)
@@ -76,8 +76,10 @@ class Intake:
             with explained("an argument"):
                 parcel = pack_call(args, kwargs, self.any_order)
         job = self._usual
-        if job is None or parcel.refs or parcel.nbytes > self._engine.smallest_allocation:
+        if parcel.refs or parcel.nbytes > self._engine.smallest_allocation:
             job = self.job_for(args, kwargs, parcel.leaves)
+        elif job is None:
+            job = self._specialized(args, kwargs, parcel)
         row = Row(job, parcel, parcel.nbytes, index)
         if snapshot:
             row.held, self._unpaid = self._engine.snapshot(parcel) + self._unpaid, 0
@@ -85,6 +87,18 @@ class Intake:
             self._engine.coordinator.budget.wait_for_room(len(parcel.skeleton))
             row.held = len(parcel.skeleton)
         return row
+
+    def _specialized(
+        self, args: Sequence[Any], kwargs: dict[str, Any] | None, parcel: Parcel
+    ) -> Job:
+        """A row of arrays just like the last one's needs no new signature."""
+        form, shapes, job = self._last
+        if job and parcel.form == form and [x.shape for x in parcel.leaves] == shapes:
+            return job
+        job = self.job_for(args, kwargs, parcel.leaves)
+        if parcel.skeleton == TUPLE and all(type(x) is np.ndarray for x in args):
+            self._last = (parcel.form, [x.shape for x in args], job)
+        return job
 
     def job_for(
         self, args: Sequence[Any], kwargs: dict[str, Any] | None, leaves: Sequence[Any]

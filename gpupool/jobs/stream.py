@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 from gpupool.jobs.progress import Progress, showing
@@ -37,21 +38,24 @@ class Window(Sink):
         self._input_bytes = self._result_bytes = 0  # of a recent row
         self._end: _Failed | None = None  # what follows the last row
         self._closed = False
-        lock = threading.RLock()  # a finalizer may close the window on a thread that holds this
-        self._has_room, self._has_result = threading.Condition(lock), threading.Condition(lock)
+        self._changed = Condition()
         self._release: Callable[[], object] = int
 
     def feed(self, rows: Iterator[Row], finite: bool) -> None:
         # Closing the pool waits for a finite input to be read, as far as the window allows.
         hold = self._coordinator.hold if finite else lambda: int
         self._release = hold()
-        threading.Thread(None, self._feed, "gpupool-feed", (rows, hold), daemon=True).start()
+        try:
+            threading.Thread(None, self._feed, "gpupool-feed", (rows, hold), daemon=True).start()
+        except BaseException:
+            self.close(abort=True)
+            raise
 
     def _feed(self, rows: Iterator[Row], hold: Callable[[], Callable[[], object]]) -> None:
         end: BaseException = StopIteration()
         try:
             for row in rows:
-                with self._has_room:
+                with self._changed:
                     if self._closed:
                         return
                     self._coordinator.add([row])
@@ -65,9 +69,9 @@ class Window(Sink):
         except BaseException as error:
             end = error
         finally:
-            with self._has_result:
+            with self._changed:
                 self._end = _Failed(end)
-                self._has_result.notify_all()
+                self._changed.notify_all()
             self._release()
 
     def _wait_for_room(self, hold: Callable[[], Callable[[], object]]) -> None:
@@ -75,7 +79,7 @@ class Window(Sink):
             if not self._unfinished:  # only the reader can make room now
                 self._release()
                 self._release = int
-            self._has_room.wait(0.1)
+            self._changed.wait(0.1)
         if self._release is int:
             self._release = hold()
 
@@ -89,7 +93,7 @@ class Window(Sink):
         return ahead >= (most * share if most > 4 * _USUAL_ROWS else most)
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
-        with self._has_result:
+        with self._changed:
             self._unfinished.difference_update(rows)
             if self._closed or not rows:
                 return
@@ -97,10 +101,8 @@ class Window(Sink):
             self._coordinator.budget.change(unread=each * len(rows))
             for row, value in zip(rows, values, strict=True):
                 self._put(row.index, value, each)
-            self._has_result.notify_all()
-            if self._rows == _FIRST_ROWS:
-                self._rows = _USUAL_ROWS
-                self._has_room.notify()
+            self._rows = max(self._rows, _USUAL_ROWS)
+            self._changed.notify_all()
 
     def fail(self, row: Row, error: BaseException) -> None:
         self.deliver([row], [error if self._keep_errors else _Failed(error)])
@@ -109,22 +111,23 @@ class Window(Sink):
         """An item could not be made into a row."""
         if not self._keep_errors:
             raise error
-        with self._has_result:
+        with self._changed:
             self._added += 1
             self._put(index, error, 0)
-            self._has_result.notify_all()
-            self._has_room.wait_for(lambda: self._closed or not self._full(1))
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._closed or not self._full(1))
 
     def _put(self, index: int | None, value: Any, nbytes: int) -> None:
         self._ready[index if self._ordered and index is not None else self.ended] = (value, nbytes)
         self.ended += 1
 
     def discard(self, row: Row) -> None:
-        with self._has_result:
+        with self._changed:
             self._unfinished.discard(row)
 
     def take(self) -> Any:
-        with self._has_result:
+        self._coordinator.refuse_if_forked()
+        with self._changed:
             if self._read not in self._ready:
                 self._wait_for_result()
             value, nbytes = self._ready.pop(self._read)
@@ -132,7 +135,7 @@ class Window(Sink):
             if nbytes:
                 self._coordinator.budget.change(unread=-nbytes)
             if not self._full(0.5):
-                self._has_room.notify()
+                self._changed.notify_all()
         if type(value) is _Failed:
             if isinstance(value.error, StopIteration):  # it would end the reader's loop silently
                 raise RuntimeError("a task raised StopIteration") from value.error
@@ -146,19 +149,21 @@ class Window(Sink):
                 raise StopIteration
             if self._end and self._read == self._added:
                 raise self._end.error
-            self._has_result.wait()
+            self._changed.wait()
         if was_full and time.monotonic() - began < _BRISK_SECONDS:  # the window is what limits it
             self._rows = min(2 * self._rows, _MOST_ROWS)
 
     def close(self, abort: bool = False) -> None:
-        with self._has_result:
+        if self._coordinator.forked:
+            return
+        with self._changed:
             self._closed = True
             if self._unfinished:
                 self._coordinator.cancel(list(self._unfinished), abort)
             self._coordinator.budget.change(unread=-sum(n for _, n in self._ready.values()))
             self._ready.clear()
-            self._has_room.notify()
-            self._has_result.notify_all()
+            self._changed.notify_all()
+        self._release()
 
 
 class Stream(Generic[T]):

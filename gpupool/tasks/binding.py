@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import operator
+import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gpupool.tasks.kernel import Call, Kernel, Local
 from gpupool.tasks.parameters import Parameter
 from gpupool.transport.parcels import NUMPY_SCALARS
 from gpupool.transport.segments import Array, Shape
+from gpupool.transport.tables import is_native
 
 _KNOWN_CALLS = 4096
 _FIXED = (type(None), int, tuple)
@@ -30,6 +32,7 @@ class Launch(NamedTuple):
     grid: Shape
     local: Shape | None
     finish: Callable[..., Any] | None
+    repeats: bool = False  # it would be the same for other arrays of these shapes and dtypes
 
 
 class Binding:
@@ -78,7 +81,7 @@ class Binding:
             arguments = arguments.copy()
             for index, position in arrays:
                 arguments[index] = given[position]
-            return Launch(arguments, grid, local, call.finish)
+            return Launch(arguments, grid, local, call.finish, True)
         launch = self._work_out(call)
         if key is not None:
             if len(self._known) >= _KNOWN_CALLS:
@@ -99,7 +102,7 @@ class Binding:
         for value in (*call.args, *call.kwargs.values()):
             kind = type(value)
             if kind is np.ndarray and value.ndim and value.flags.c_contiguous:
-                if not value.dtype.isnative:
+                if not is_native(value.dtype):
                     return None
                 key.append((value.shape, value.dtype, self._is_broadcast(value)))
             elif kind in (int, float):
@@ -125,6 +128,8 @@ class Binding:
                     f"'{parameter.name}' has {math.prod(shape)}. Give the Kernel a grid=, or pass "
                     "a table as pool.broadcast(array)."
                 )
+        if lead is None and self._arrays:  # a sweep over scalars, say
+            lead = self._elements(self._arrays[0], values)
         scope = _Scope(self, call, values, lead)
         arguments = values.copy()
         for parameter in self._outputs:
@@ -132,29 +137,31 @@ class Binding:
         for parameter in self._others:
             arguments[parameter.name] = self._by_value(parameter, scope.value(parameter.name))
         grid = (math.prod(scope.lead()),) if call.grid is None else scope.extent(call.grid, "grid")
-        local = self.kernel.local
-        return Launch(
-            [arguments[name] for name in self._by_name],
-            grid,
-            None if local is None else scope.extent(local, "local"),
-            call.finish,
-        )
+        local = None if self.kernel.local is None else scope.extent(self.kernel.local, "local")
+        if local is not None and len(local) != len(grid):
+            raise ValueError(
+                f"{self.name}: local is {local} and grid is {grid}, but they need the same number "
+                "of dimensions. The default grid is flat."
+            )
+        return Launch([arguments[name] for name in self._by_name], grid, local, call.finish)
 
     def _assign(self, call: Call) -> dict[str, Any]:
         names = self._input_names
-        if call.kwargs:
+        passed_outputs = [p.name for p in self._outputs if p.name in call.kwargs]
+        if call.kwargs and not passed_outputs:
             self._check_names("a keyword", call.kwargs, names, "inputs")
             names = [name for name in names if name not in call.kwargs]
-        if len(call.args) != len(names):
+        if passed_outputs or len(call.args) != len(names):
             wanted = f"{self.name} takes {len(self._inputs)} arguments "
             wanted += f"({', '.join(self._input_names)}), not {len(call.args) + len(call.kwargs)}."
-            if len(call.args) < len(names):
+            if not passed_outputs and len(call.args) < len(names):
                 raise TypeError(f"{wanted} Missing: {', '.join(names[len(call.args) :])}.")
-            if outputs := [p.name for p in self._outputs]:
+            if outputs := passed_outputs or [p.name for p in self._outputs]:
                 wanted += (
-                    f" The pool makes the outputs ({', '.join(outputs)}). To pass an array that "
-                    f"the kernel changes, use Kernel(..., inout={outputs[0]!r}); to pass one that "
-                    f"it only reads, declare it const or use Kernel(..., out={outputs[-1]!r})."
+                    f" The pool makes the outputs ({', '.join(map(repr, outputs))}). To pass an "
+                    f"array that the kernel changes, use Kernel(..., inout={outputs[0]!r}); to "
+                    "pass one that it only reads, declare it const or use "
+                    f"Kernel(..., out={outputs[-1]!r})."
                 )
             raise TypeError(wanted)
         return dict(zip(names, call.args, strict=True), **call.kwargs)
@@ -218,7 +225,8 @@ class Binding:
         try:
             return parameter.encode(value, self.kernel.dtypes.get(parameter.name))
         except (TypeError, ValueError) as error:
-            shown = f"an array of shape {value.shape}" if np.ndim(value) else repr(value)
+            is_array = isinstance(value, np.ndarray) and value.ndim
+            shown = f"an array of shape {value.shape}" if is_array else reprlib.repr(value)
             message = self._error(parameter, f"{shown} does not fit: {error}").args[0]
             raise type(error)(message) from None
 
@@ -324,6 +332,6 @@ def for_device(array: Array) -> Array:
         )
     if array.dtype.hasobject:
         raise TypeError(f"an array of dtype {array.dtype} cannot go to a device. Use astype.")
-    if array.flags.c_contiguous and array.dtype.isnative:
+    if array.flags.c_contiguous and is_native(array.dtype):
         return array
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")

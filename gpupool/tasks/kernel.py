@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import abc
 import os
+import re
 import shlex
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import DTypeLike
 
 Extent: TypeAlias = int | Sequence[int] | Callable[..., int | Sequence[int]]
+
+_SEES_THE_GRID = re.compile(r"\bget_(?!global_id\b)|local|barrier|group|include|asm|builtin|##")
 
 
 class Kernel:
@@ -42,9 +46,11 @@ class Kernel:
             path = Path(source).absolute()
             self.path = str(path)
             source = path.read_text(encoding="utf-8", errors="replace")
+            if "\0" in source:
+                raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.")
         if not isinstance(source, str):
             raise TypeError(f"a kernel's source is text or a Path, not {type(source).__name__}.")
-        if "(" not in source and "#" not in source:
+        if not self.path and "(" not in source and "#" not in source:
             raise ValueError(f"{source!r} is not OpenCL C. For a file, pass Path({source!r}).")
         if shape is not None and grid is None:
             raise TypeError(
@@ -52,11 +58,30 @@ class Kernel:
                 "may not suit its outputs. For example: grid=lambda x: x.shape[0]."
             )
         self.source = source.removeprefix("\ufeff")
+        # Programs are cached by their text, and an edited header must not find the old one.
+        if headers := _headers(self.source, self._include_folders()):
+            self.source += f"\n// headers: {xxhash.xxh3_64_hexdigest(b''.join(headers))}\n"
         self.name = name
         self.out = None if out is None else _names(out)
         self.inout = _names(inout)
         self.shape, self.grid, self.local = shape, grid, local
         self.dtypes = {key: np.dtype(dtype) for key, dtype in (dtypes or {}).items()}
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        named = re.findall(r"kernel\s+void\s+(\w+)", self.source)
+        return self.name or (named[0] if len(named) == 1 else "kernel")
+
+    def is_divisible(self) -> bool:
+        """Whether the default grid can be launched in parts without the kernel seeing it."""
+        given = self.grid is not None or self.local is not None or type(self) is not Kernel
+        return not given and not _SEES_THE_GRID.search(" ".join([self.source, *self.options]))
+
+    def _include_folders(self) -> list[Path]:
+        pairs = zip(self.options, (*self.options[1:], ""), strict=False)
+        folders = [Path(option[2:] or after) for option, after in pairs if option.startswith("-I")]
+        return [Path(self.path).parent, *folders]
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """In the worker: turn one call's arguments into the kernel's. For subclasses."""
@@ -66,7 +91,7 @@ class Kernel:
         raise TypeError("a Kernel runs in a pool: use pool.submit(kernel, ...).result().")
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.name or Path(self.path).name}>".replace(" >", ">")
+        return f"<Kernel {self.label}>"
 
 
 class Call:
@@ -106,7 +131,20 @@ class Local:
 
 
 def split_options(options: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(shlex.split(options) if isinstance(options, str) else options)
+    return tuple(shlex.split(options) if isinstance(options, str) else map(str, options))
+
+
+def _headers(source: str, folders: list[Path]) -> list[bytes]:
+    """The content of each file that the source includes, directly or not."""
+    found: dict[Path, bytes] = {}
+    unread = [(source, folders[0])]
+    for text, beside in unread:
+        for name in re.findall(r'#\s*include\s*["<]([^">\n]+)', text):
+            for path in ((folder / name).resolve() for folder in (beside, *folders)):
+                if path not in found and path.is_file():
+                    found[path] = path.read_bytes()
+                    unread.append((found[path].decode(errors="replace"), path.parent))
+    return list(found.values())
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

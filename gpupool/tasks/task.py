@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
 import pickle
+import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,18 +22,19 @@ from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Pickler, pack_call
 from gpupool.transport.segments import (
     Access,
     Array,
-    Broadcast,
     Ref,
     next_id,
     segment_of,
     shared_zeros,
 )
-from gpupool.transport.tables import DENSE
+from gpupool.transport.tables import DENSE, is_native
 
 _INLINE_BYTES = 256 << 10
 _CACHED_TASKS = 64
 _CACHED_BYTES = 256 << 20
 _NOTHING = Parcel.of(TUPLE, ())
+_kernels: weakref.WeakKeyDictionary[Kernel, tuple[dict[str, Any], Parcel]]
+_kernels = weakref.WeakKeyDictionary()
 
 
 class Task:
@@ -49,7 +52,11 @@ class Task:
         code_leaves, bound_leaves = ([_freeze(x) for x in p.leaves] for p in (code, bound))
         self.refs = tuple(leaf for leaf in code_leaves + bound_leaves if type(leaf) is Ref)
         self.message = Resident(
-            self.id, int(kind), (code.skeleton, code_leaves), (bound.skeleton, bound_leaves)
+            self.id,
+            int(kind),
+            (code.skeleton, code_leaves),
+            (bound.skeleton, bound_leaves),
+            sys.path[:],
         )
         self.paces: dict[int, Any] = {}  # what the scheduler has measured, by worker
 
@@ -60,6 +67,7 @@ class TaskCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = min(max_bytes, _CACHED_BYTES)
         self._tasks: OrderedDict[bytes, Task] = OrderedDict()
+        self._in_use: weakref.WeakValueDictionary[bytes, Task] = weakref.WeakValueDictionary()
         self._nbytes = 0
         self._lock = threading.Lock()
 
@@ -71,14 +79,18 @@ class TaskCache:
         elif wants_device_arrays(function):
             kind = Kind.ON_DEVICE
         with explained(f"the function {name_of(function)}"):
-            code = pack_function(function)
+            code = _pickled(function)
             bound = pack_call(args, kwargs, kind is not Kind.PLAIN) if args or kwargs else _NOTHING
         key = fingerprint(code) + fingerprint(bound)
         with self._lock:
-            if task := self._tasks.get(key):
-                self._tasks.move_to_end(key)
+            if task := self._in_use.get(key):
+                if key in self._tasks:
+                    self._tasks.move_to_end(key)
                 return task, False
-            task = self._tasks[key] = Task(function, kind, code, bound)
+            task = self._in_use[key] = Task(function, kind, code, bound)
+            if code.refs or bound.refs:  # keeping it would keep the caller's shared memory
+                return task, True
+            self._tasks[key] = task
             self._nbytes += task.nbytes
             while len(self._tasks) > 1 and (
                 len(self._tasks) > _CACHED_TASKS or self._nbytes > self._max_bytes
@@ -86,12 +98,8 @@ class TaskCache:
                 self._nbytes -= self._tasks.popitem(last=False)[1].nbytes
             return task, True
 
-    def forget_users_of(self, broadcast: Broadcast) -> None:
-        """A cached task must not keep a released broadcast's memory."""
-        with self._lock, contextlib.suppress(ValueError):  # released before
-            for key, task in list(self._tasks.items()):
-                if any(ref.segment is broadcast.ref.segment for ref in task.refs):
-                    self._nbytes -= self._tasks.pop(key).nbytes
+    def forget_users_of(self, broadcast: object) -> None:
+        pass
 
     def clear(self) -> None:
         with self._lock:
@@ -101,13 +109,26 @@ class TaskCache:
 
 def actor_task(cls: type) -> Task:
     with explained(f"the class {name_of(cls)}"):
-        return Task(cls, Kind.ACTOR, pack_function(cls), _NOTHING)
+        return Task(cls, Kind.ACTOR, Pickler().parcel(cls), _NOTHING)
 
 
-def pack_function(function: object) -> Parcel:
-    """Loads as (function, the globals of everything that was pickled by value with it)."""
-    pickler = Pickler()
-    return pickler.parcel((function, pickler.globals_ref))
+def _pickled(function: Any) -> Parcel:
+    if not isinstance(function, Kernel):
+        return Pickler().parcel(function)
+    # Pickling takes longer than a small launch, and a kernel's settings seldom change.
+    settings = vars(function)
+    if (known := _kernels.get(function)) and known[0] == settings:
+        return known[1]
+    parcel = Pickler().parcel(function)
+    if type(function) is Kernel and all(map(_is_fixed, settings.values())):
+        _kernels[function] = (copy.deepcopy(settings), parcel)
+    return parcel
+
+
+def _is_fixed(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_fixed, value))
+    return type(value) in (str, int, type(None)) or (type(value) is dict and not value)
 
 
 def unwrap(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -124,7 +145,7 @@ def unwrap(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 
 def name_of(function: Callable[..., Any]) -> str:
     if isinstance(function, Kernel):
-        return function.name or "kernel"
+        return function.label
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
@@ -160,7 +181,7 @@ def fingerprint(parcel: Parcel) -> bytes:
 def _freeze(leaf: Any) -> Array | Any:
     if type(leaf) is not np.ndarray:
         return leaf
-    if leaf.nbytes < _INLINE_BYTES:
+    if leaf.nbytes < _INLINE_BYTES and is_native(leaf.dtype):  # pickling would swap the bytes
         return leaf.copy()
     frozen = shared_zeros(leaf.shape, leaf.dtype)
     frozen[...] = leaf

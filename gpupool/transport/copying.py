@@ -18,7 +18,7 @@ from gpupool.transport.segments import Array
 
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
 
-_PIECE = 2 << 20
+_PIECE = 4 << 20
 
 
 def copy_all(copies: Copies) -> None:

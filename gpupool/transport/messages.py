@@ -40,6 +40,7 @@ class Resident(NamedTuple):
     kind: int
     function: tuple[Skeleton, Sequence[Any]]
     bound: tuple[Skeleton, Sequence[Any]]
+    path: list[str]  # the caller's sys.path, which may have grown since the worker started
 
 
 class Block(NamedTuple):

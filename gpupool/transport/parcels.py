@@ -10,16 +10,14 @@ The common values need no pickling, and so run no user code:
 
 from __future__ import annotations
 
-import functools
 import io
 import pickle
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import cloudpickle
 import numpy as np
 
+from gpupool.transport import by_value
 from gpupool.transport.segments import Array, Broadcast, Ref, segment_of
 
 Skeleton: TypeAlias = int | bytes
@@ -31,7 +29,6 @@ ALIGN = 512
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
 _SCALARS = NUMPY_SCALARS | {int, float, bool, complex, type(None), type(...)}
 ATOM = object()  # in a form, stands for a leaf that is not copied as an array
-_CACHED_FUNCTION = type(functools.cache(print))
 
 
 class Parcel:
@@ -63,6 +60,8 @@ class Parcel:
             copied = hasattr(leaf, "dtype") and not isinstance(leaf, Ref | np.generic)
             form.append(leaf.dtype if copied else ATOM)
             nbytes += leaf.nbytes + ALIGN if copied else 0
+            if copied and leaf.dtype.metadata:  # which dtypes do not compare
+                form[0] = object()
         return cls(skeleton, leaves, form, nbytes, tuple(x for x in leaves if type(x) is Ref))
 
     def snapshot(self, copy: Callable[[Array], Array]) -> Parcel:
@@ -81,9 +80,15 @@ def flat(skeleton: int, values: Sequence[Any], any_order: bool = False) -> Parce
     refs: dict[int, Ref] | None = None
     for value in values:
         kind = type(value)
-        if kind is np.ndarray and (value.base is None or not (segment := segment_of(value))):
+        if kind is np.ndarray and (
+            (base := value.base) is None
+            or (type(base) is np.ndarray and base.base is None)  # the usual view, known quickly
+            or not (segment := segment_of(value))
+        ):
             dtype = value.dtype
-            if dtype.hasobject or (value.ndim > 1 and not any_order and value.flags.fnc):
+            if dtype.hasobject or dtype.metadata:
+                return None
+            if value.ndim > 1 and not any_order and value.flags.fnc:
                 return None
             form.append(dtype)
             nbytes += value.nbytes + ALIGN
@@ -104,7 +109,7 @@ def flat(skeleton: int, values: Sequence[Any], any_order: bool = False) -> Parce
     return Parcel(skeleton, leaves, form, nbytes, tuple(refs.values()))
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(by_value.Pickler):
     """cloudpickle, with every array taken out of band as a leaf."""
 
     def __init__(self) -> None:
@@ -130,12 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(obj)
         if type(obj) is Broadcast:
             return self.leaf(obj.ref)
-        if type(obj) is _CACHED_FUNCTION and not _importable(obj):
-            return _cached, (obj.cache_parameters(), obj.__qualname__), *_late(obj.__wrapped__)
-        reduction = super().reducer_override(obj)
-        if reduction is not NotImplemented and isinstance(obj, type):
-            _sent_classes.add(obj)
-        return reduction
+        return super().reducer_override(obj)
 
     def _reduce_array(self, array: Array) -> Any:
         kind = type(array)
@@ -163,33 +163,13 @@ def pack_call(args: Sequence[Any], kwargs: dict[str, Any] | None, any_order: boo
 
 
 def unpack_call(skeleton: Skeleton, leaves: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    return pickle.loads(skeleton, buffers=leaves) if isinstance(skeleton, bytes) else (leaves, {})
+    return by_value.loads(skeleton, leaves) if isinstance(skeleton, bytes) else (leaves, {})
 
 
 def unpack_result(skeleton: Skeleton, leaves: Sequence[Any]) -> Any:
     if isinstance(skeleton, bytes):
-        return _ResultUnpickler(io.BytesIO(skeleton), buffers=leaves).load()
+        return by_value.loads(skeleton, leaves)
     return leaves[0] if skeleton == BARE else tuple(leaves)
-
-
-_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
-
-
-class _ResultUnpickler(pickle.Unpickler):
-    """Keeps a script's own classes as they are when their instances come back.
-
-    cloudpickle would replace their methods with copies that no longer see the script's globals.
-    """
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if (module, name) == ("cloudpickle.cloudpickle", "_class_setstate"):
-            return lambda cls, state: cls if cls in _sent_classes else found(cls, state)
-        return found
-
-
-def _importable(obj: object) -> bool:
-    return bool(cloudpickle.cloudpickle._should_pickle_by_reference(obj))
 
 
 def _same(leaf: object) -> object:
@@ -207,18 +187,3 @@ def _masked(data: Array, mask: Any, fill_value: Any, hard: bool) -> Array:
 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
     vars(obj).update(attributes)
-
-
-def _late(function: object) -> tuple[Any, ...]:
-    # The function is set after its wrapper is memoized, since a recursive one refers to it.
-    return function, None, None, _set_wrapped
-
-
-def _cached(parameters: dict[str, Any], name: str) -> Any:
-    wrapper: Any = functools.lru_cache(**parameters)(lambda *a, **k: wrapper.__wrapped__(*a, **k))
-    wrapper.__qualname__ = name
-    return wrapper
-
-
-def _set_wrapped(wrapper: Any, function: Any) -> None:
-    functools.update_wrapper(wrapper, function)

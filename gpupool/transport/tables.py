@@ -31,6 +31,11 @@ def round_up(nbytes: int, align: int = ALIGN) -> int:
     return -(-nbytes // align) * align
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    # `isnative` overlooks a field that is a subarray.
+    return dtype.isnative and (dtype.names is None or dtype == dtype.newbyteorder("="))
+
+
 class Stack:
     """Arrays of one dtype, one after another in `memory`."""
 
@@ -66,7 +71,7 @@ class Stack:
 
     def fill(self, arrays: Sequence[Any], copy: Copier) -> None:
         if self.small and self._regular() and type(arrays[0]) is np.ndarray:
-            self._block()[...] = arrays
+            self._block()[...] = list(arrays)  # a tuple would be read as one record
         else:
             copy(list(zip(self.arrays(), arrays, strict=True)))
 
@@ -115,7 +120,7 @@ class Writer:
                 if dtype is ATOM:
                     columns.append(_describe_scalars(values))
                     continue
-                if native and not dtype.isnative:
+                if native and not is_native(dtype):
                     dtype = dtype.newbyteorder("=")
                 stack = self.reserve(dtype, [value.shape for value in values], align)
                 stack.fill(values, copy)

@@ -47,7 +47,6 @@ class Device:
         self.state: dict[Any, Any] = {}
         self.block: slice | None = None
         self.page = page
-        self.debug = setup.debug
         self.in_place = self.device.kind == "cpu" and not self.device.simulator
         self.queue_seen = False  # until then, a plain callable cannot have left work on it
         os.environ["PYOPENCL_CTX"] = "{}:{}".format(*self.address)
@@ -58,6 +57,8 @@ class Device:
         except (cl.Error, IndexError):
             raise DeviceLost("did not find its device") from None
         self.context: Any = cl.Context([self.handle])
+        # Code written for one process then shares the worker's context, and makes none per task.
+        vars(cl)["create_some_context"] = lambda *args, **kwargs: self.context
         self.compute = self.new_queue()
         self.allocator = self.new_pool()
         self._options = (
@@ -112,7 +113,7 @@ class Device:
         with self.phase(Phase.BUILD):
             try:
                 return program.build(
-                    [*self._options, *options], cache_dir=None if cached else False
+                    [*self._options, *_with_aliases(options)], cache_dir=None if cached else False
                 )
             except cl.Error as error:
                 raise translate(error) from None
@@ -142,6 +143,15 @@ def include(folder: Path) -> tuple[str, ...]:
     if any(character.isspace() or character in "\"'" for character in str(folder)):
         return "-I", _alias(folder)
     return "-I", str(folder)
+
+
+def _with_aliases(options: Sequence[str]) -> Iterator[str]:
+    remaining = iter(options)
+    for option in remaining:
+        if option.startswith("-I"):
+            yield from include(Path(option[2:] or next(remaining, "")))
+        else:
+            yield option
 
 
 _aliases: dict[Path, str] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,8 +52,11 @@ class DeviceArrays:
         """The value with its arrays, also those in lists, tuples and dicts, on the device."""
         if isinstance(value, np.ndarray):
             return self._upload(flight, value)
-        if type(value) is dict:
-            return {key: self.place(flight, item) for key, item in value.items()}
+        if isinstance(value, dict):
+            placed = copy.copy(value)
+            for key, item in value.items():
+                placed[key] = self.place(flight, item)
+            return placed
         if type(value) in (list, tuple):
             return type(value)([self.place(flight, item) for item in value])
         if isinstance(value, tuple) and hasattr(value, "_make"):
@@ -75,10 +79,10 @@ class DeviceArrays:
             if constant or (transfers.overlaps and SMALL <= nbytes <= _OVERLAPPED_BYTES):
                 waits: list[Any] = []
                 transfers.duplicate(
-                    transfers.upload(flight, host, waits, False), data, nbytes, waits
+                    transfers.upload(flight, device.compute, host, waits), data, nbytes, waits
                 )
             else:
-                transfers.write(flight, data, host, device.compute)
+                transfers.write(flight, device.compute, data, host)
         return kind(device.compute, host.shape, dtype, allocator=device.allocator, data=data)
 
     def store(self, flight: Flight, block: Block, value: Any, residents: Residents) -> Any:
@@ -94,6 +98,15 @@ class DeviceArrays:
         return (...,) * len(parts) if type(value) is tuple else ...
 
     def add_result(self, flight: Flight, value: Any) -> None:
+        is_vector = type(value) is np.ndarray and value.ndim == 1
+        if (
+            is_vector
+            and value.nbytes < SMALL
+            and value.dtype.isbuiltin == 1
+            and value.dtype.kind != "O"
+        ):
+            flight.add_small(value)
+            return
         skeleton, parts = (TUPLE, value) if type(value) is tuple else (BARE, (value,))
         if parcel := flat(skeleton, parts):
             flight.add(parcel)
@@ -118,6 +131,8 @@ class DeviceArrays:
                 host[...] = source
             elif source.size and source.queue is not None and source.queue != compute:
                 host[...] = source.get()  # the task's own queue, perhaps of its own context
+            elif source.size and source.queue is None and source.context != self._device.context:
+                host[...] = source.get(cl.CommandQueue(source.context))
             elif source.size:
                 if source.events:
                     cl.enqueue_barrier(compute, wait_for=source.events)

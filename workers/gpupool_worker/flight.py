@@ -73,6 +73,10 @@ class Flight:
         else:
             self.add_entries(self.writer.write([parcel], _RESULT_ALIGN, copy or copy_all))
 
+    def add_small(self, array: Array) -> None:
+        """`add`, made quick for the commonest result."""
+        self._small.append(Parcel(BARE, (array.copy(),), [BARE, array.dtype], array.nbytes))
+
     def add_entries(self, entries: Sequence[Run | Deferred]) -> None:
         self._write_small(len(self._small))
         self._entries += entries

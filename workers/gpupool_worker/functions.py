@@ -9,7 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpupool.transport.messages import Kind
-from gpupool.transport.parcels import Skeleton, unpack_call
+from gpupool.transport.parcels import TUPLE, Skeleton, unpack_call
 from gpupool.transport.status import PHASE, ROW, STEP, Phase
 from gpupool.transport.tables import Stack, rows_of
 from gpupool_worker import actors
@@ -61,12 +61,13 @@ class Functions:
                 block = blocks[position]
                 device.block = block.span
             try:
-                value = call(flight, task, *unpack_call(skeleton, leaves))
+                args, kwargs = (leaves, {}) if skeleton == TUPLE else unpack_call(skeleton, leaves)
+                value = call(flight, task, args, kwargs)
                 page[PHASE] = _PICKLE
                 if block and block.targets:
                     value = self._arrays.store(flight, block, value, self._residents)
                 add(flight, value)
-                del value
+                del value, args, kwargs
             except DeviceLost:
                 raise
             except BaseException as error:
@@ -74,7 +75,7 @@ class Functions:
                 self.brief = None
             if not flight.last_events and position < flight.limit:
                 flight.settled = position + 1
-            elif self.brief is None or device.debug:
+            elif self.brief is None:
                 flights.settle(flight, min(flight.begun, flight.limit))
             else:
                 self._stay_one_ahead(flight, position)
@@ -86,14 +87,14 @@ class Functions:
             bound_args, bound_kwargs = self._residents.bound(task, private=True)
             args, kwargs = (*bound_args, *args), bound_kwargs | kwargs
         self.brief = None
-        return self._unlocked(task.function, args, kwargs, drain=True)
+        return self._unlocked(task.function, args, kwargs, True)
 
     def _call_overlapped(
         self, flight: Flight, task: Task, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Call a function whose kernels may still be running when the next row begins."""
         page, compute, position = self._page, self._device.compute, flight.begun - 1
-        name: object = task
+        name: object = task.message.id
         function, on_device = task.function, True
         if task.message.kind == Kind.ACTOR:
             name, *args = args
@@ -112,7 +113,7 @@ class Functions:
             args, kwargs = self._arrays.place(flight, (args, kwargs))
             first = cl.enqueue_marker(compute)
         began = time.monotonic()
-        value = self._unlocked(function, args, kwargs, drain=False)
+        value = self._unlocked(function, args, kwargs, False)
         self.brief = name if time.monotonic() - began < _BRIEF_SECONDS else None
         if on_device or self._device.queue_seen:
             flight.track(compute, cl.enqueue_marker(compute), "compute" if first else "", first)

@@ -1,73 +1,45 @@
-"""Running rows of a Kernel. Nothing here waits for the device."""
+"""Running rows of a Kernel: merged, out of slabs, or one by one. Nothing here waits."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
-from gpupool.tasks.binding import Binding, Launch, Output
-from gpupool.tasks.kernel import Kernel, Local
-from gpupool.transport.copying import copy_all
-from gpupool.transport.parcels import (
-    ALIGN,
-    BARE,
-    TUPLE,
-    Parcel,
-    Pickler,
-    Skeleton,
-    flat,
-    unpack_call,
-)
+from gpupool.errors import too_large
+from gpupool.tasks.binding import Launch, Output
+from gpupool.tasks.kernel import Kernel
+from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Skeleton, unpack_call
 from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import DENSE, Stack, rows_of
 from gpupool_worker.device import Device
-from gpupool_worker.flight import Deferred, Flight
+from gpupool_worker.flight import Flight
+from gpupool_worker.flights import Flights
+from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
-from gpupool_worker.signatures import compile_kernel
 from gpupool_worker.slabs import SLAB_ROWS, Slabs
 from gpupool_worker.transfers import Transfers
-
-OnError = Callable[[Flight, int, BaseException], None]
-
-
-class _Prepared:
-    def __init__(self, device: Device, kernel: Kernel, transfers: Transfers) -> None:
-        name, self.handle, parameters = compile_kernel(device, kernel)
-        self.kernel = kernel
-        self.binding = Binding(kernel, name, parameters, transfers.is_broadcast)
-        self.returned = self.binding.returned
-        self.written = [p.space == "global" and not p.const for p in parameters]
-        self.skeleton = BARE if len(self.returned) == 1 else TUPLE
-
-    def set_value(self, index: int, value: bytes | Local) -> None:
-        if isinstance(value, Local):
-            self.handle.set_arg(index, cl.LocalMemory(value.nbytes))
-        else:
-            self.handle._set_arg_buf(index, value)  # set_arg takes 10 µs to find that it is bytes
 
 
 class Launcher:
     def __init__(
-        self, device: Device, transfers: Transfers, residents: Residents, on_error: OnError
+        self, device: Device, transfers: Transfers, residents: Residents, flights: Flights
     ) -> None:
-        self._device, self._transfers, self._residents = device, transfers, residents
-        self._on_error = on_error
-        self._slabs = Slabs(device, transfers.align)
+        self._device, self._transfers = device, transfers
+        self._residents, self._flights = residents, flights
+        self.slabs = Slabs(device, transfers)
 
     def prepare(self, task: Task) -> None:
-        task.prepared = _Prepared(self._device, task.function, self._transfers)
+        task.prepared = Prepared(self._device, task.function, self._transfers)
 
     def run(
         self, flight: Flight, task: Task, skeletons: Sequence[Skeleton], columns: list[Any]
     ) -> None:
         """Run the rows of one run."""
-        prepared: _Prepared = task.prepared
+        prepared: Prepared = task.prepared
         bound_args, bound_kwargs = self._residents.bound(task, private=False)
 
         def bind(skeleton: Skeleton, leaves: Sequence[Any]) -> Launch:
@@ -81,20 +53,30 @@ class Launcher:
         if mergeable and self._merge(flight, prepared, bind, skeletons, columns):
             return
         arrays = [column.arrays() if isinstance(column, Stack) else column for column in columns]
-        launches: list[Any] = []
-        for skeleton, leaves in zip(skeletons, rows_of(arrays, count), strict=True):
-            try:
-                launches.append(bind(skeleton, leaves))
-            except Exception as error:
-                launches.append(error)
-        self._device.page[PHASE] = Phase.UPLOAD
-        if together and all(type(launch) is Launch for launch in launches):
-            for start in range(0, count, SLAB_ROWS):
-                self._launch_many(flight, prepared, launches[start : start + SLAB_ROWS])
-        else:
-            self._launch_each(flight, prepared, launches)
+        alike = together and all(c.uniform if type(c) is Stack else _one_scalar(c) for c in columns)
+        alike = alike and set(skeletons) == {TUPLE} and type(prepared.kernel) is Kernel
+        for start in range(0, count, SLAB_ROWS):
+            part = slice(start, start + SLAB_ROWS)
+            given = [column[part] for column in arrays]
+            rows = zip(skeletons[part], rows_of(given, len(skeletons[part])), strict=True)
+            self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
+            first = _attempt(bind, *next(rows))
+            if alike and given and type(first) is Launch and first.repeats:
+                launches = [first] * len(given[0])
+                lying: dict[int, Sequence[Any]] = {
+                    id(column[0]): column for column in given if type(column[0]) is np.ndarray
+                }
+                arguments = [lying.get(id(x)) or [x] * len(launches) for x in first.arguments]
+                if not flight.starved and self.slabs.launch(flight, prepared, launches, arguments):
+                    continue
+            each = [first, *(_attempt(bind, *row) for row in rows)]
+            if together and not flight.starved and all(type(x) is Launch for x in each):
+                arguments = list(zip(*[launch.arguments for launch in each], strict=True))
+                if self.slabs.launch(flight, prepared, each, arguments):
+                    continue
+            self._launch_each(flight, prepared, each)
 
-    def _launch_each(self, flight: Flight, prepared: _Prepared, launches: list[Any]) -> None:
+    def _launch_each(self, flight: Flight, prepared: Prepared, launches: list[Any]) -> None:
         for launch in launches:
             position = flight.begun
             if position >= flight.limit:
@@ -105,88 +87,68 @@ class Launcher:
                     raise launch
                 self._launch_row(flight, prepared, launch, position)
             except Exception as error:
-                self._on_error(flight, position, error)
+                self._flights.fail(flight, position, error)
 
     def _launch_row(
-        self, flight: Flight, prepared: _Prepared, launch: Launch, position: int
+        self, flight: Flight, prepared: Prepared, launch: Launch, position: int
     ) -> None:
         block = flight.work.blocks[position] if flight.work.blocks else None
         outputs = [launch.arguments[index] for index in prepared.returned]
+        largest, limit = max(map(_nbytes, outputs), default=0), self._device.device.max_allocation
+        if largest > limit:
+            raise too_large(prepared.binding.name, largest, limit)
         if block and launch.finish is None and (targets := self._residents.targets(block, outputs)):
-            skips = [block.skip * target[:1].nbytes for target in targets]
-            self._launch(flight, prepared, launch, targets, skips)
-            flight.direct_bytes += sum(
-                output.dtype.itemsize * math.prod(output.shape) for output in outputs
-            )
+            places = [(to.reshape(-1).view(np.uint8), block.skip * to[:1].nbytes) for to in targets]
+            self._launch(flight, prepared, launch, places)
+            flight.direct_bytes += sum(map(_nbytes, outputs))
             flight.add(Parcel.of(prepared.skeleton, [...] * len(targets)))
             return
         stacks = [flight.writer.reserve(output.dtype, [output.shape], ALIGN) for output in outputs]
-        self._launch(flight, prepared, launch, [stack.memory for stack in stacks])
-        self._add_results(flight, prepared, [launch], stacks, position)
+        self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in stacks])
+        flight.add_entries(prepared.entries([launch], stacks, position))
 
     def _launch(
-        self,
-        flight: Flight,
-        prepared: _Prepared,
-        launch: Launch,
-        hosts: Sequence[Array],
-        skips: Sequence[int] = (),
+        self, flight: Flight, prepared: Prepared, launch: Launch, places: list[tuple[Array, int]]
     ) -> None:
-        """One launch. Each result goes to its host array, less the `skips` leading bytes."""
-        transfers, handle = self._transfers, prepared.handle
-        destinations = dict(zip(prepared.returned, hosts, strict=True))
+        """One launch. Each result has a place: its host bytes, and leading bytes to leave out."""
+        transfers, page, compute = self._transfers, self._device.page, self._device.compute
+        page[PHASE] = Phase.UPLOAD
+        destinations = dict(zip(prepared.returned, places, strict=True))
         waits: list[Any] = []
-        downloads: list[tuple[Any, Array, int]] = []
-        wrapped = []
+        downloads, wrapped = [], []
         for index, argument in enumerate(launch.arguments):
-            if (host := destinations.get(index)) is None:
-                if isinstance(argument, np.ndarray):
-                    written = prepared.written[index]
-                    handle.set_arg(index, transfers.upload(flight, argument, waits, written))
-                else:
-                    prepared.set_value(index, argument)
+            if isinstance(argument, np.ndarray):
+                buffer = transfers.upload(flight, compute, argument, waits, prepared.written[index])
+            elif type(argument) is not Output:
+                prepared.set_value(index, argument)
                 continue
-            nbytes = math.prod(argument.shape) * argument.dtype.itemsize
-            host = host.reshape(-1).view(np.uint8)[:nbytes]
-            is_output = type(argument) is Output
-            if is_output and host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
-                wrapped.append(buffer)
-            else:
-                buffer = (
-                    transfers.allocate(flight, nbytes)
-                    if is_output
-                    else transfers.upload(flight, argument, waits, True)
-                )
-                downloads.append(
-                    (buffer, host, skips[len(downloads) + len(wrapped)] if skips else 0)
-                )
-            if is_output and prepared.kernel.zeroed:
-                transfers.zero(buffer, nbytes)
-            handle.set_arg(index, buffer)
+            if index in destinations:
+                (host, skip), nbytes = destinations[index], _nbytes(argument)
+                host, is_output = host[:nbytes], type(argument) is Output
+                if is_output and host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
+                    wrapped.append(buffer)
+                else:
+                    buffer = transfers.allocate(flight, nbytes) if is_output else buffer
+                    downloads.append((buffer, host, skip))
+                if is_output and prepared.kernel.zeroed:
+                    transfers.zero(compute, buffer, nbytes)
+            prepared.handle.set_arg(index, buffer)
 
-        compute = transfers.compute
-        self._device.page[PHASE] = Phase.RUN  # some drivers compile at the first launch
-        if 0 in launch.grid:
-            event = cl.enqueue_marker(compute, wait_for=waits)
-        else:
-            event = cl.enqueue_nd_range_kernel(
-                compute, handle, launch.grid, launch.local, None, waits
-            )
-        flight.track(compute, event, "compute")
+        page[PHASE] = Phase.RUN  # some drivers compile at the first launch
+        first, last = prepared.enqueue(compute, launch, waits)
+        flight.track(compute, last, "compute", first)
         # Reading into unpinned memory may wait for the kernel.
-        pinned = len(flight.writer.memories) == 1
-        self._device.page[PHASE] = (
-            Phase.DOWNLOAD if pinned and not flight.work.careful else Phase.WAIT
-        )
+        short = len(flight.writer.memories) == 1 and not flight.work.careful
+        page[PHASE] = Phase.DOWNLOAD if short else Phase.WAIT
         for buffer in wrapped:
             transfers.synchronize(flight, buffer)
         for buffer, host, skip in downloads:
-            transfers.download(flight, buffer, host, skip, after=event)
+            transfers.download(flight, buffer, host, skip, after=last)
 
     def _merge(
         self,
         flight: Flight,
-        prepared: _Prepared,
+        prepared: Prepared,
         bind: Callable[[Skeleton, Sequence[Any]], Launch],
         skeletons: Sequence[Skeleton],
         columns: list[Any],
@@ -194,13 +156,10 @@ class Launcher:
         """Launch an element-wise kernel once over all the rows, if they allow it."""
         stacks = [column for column in columns if isinstance(column, Stack)]
         others = [column for column in columns if not isinstance(column, Stack)]
-        if (
-            not stacks
-            or () in stacks[0].shapes
-            or any(s.shapes != stacks[0].shapes for s in stacks)
-        ):
+        if not stacks or not all(map(_one_scalar, others)) or len(set(skeletons)) > 1:
             return False
-        if skeletons.count(skeletons[0]) < len(skeletons) or not all(map(_one_scalar, others)):
+        shapes = stacks[0].shapes
+        if () in shapes or any(stack.shapes != shapes for stack in stacks):
             return False
         leaves = [c.memory.view(c.dtype) if isinstance(c, Stack) else c[0] for c in columns]
         try:
@@ -209,100 +168,25 @@ class Launcher:
             flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
             if launch.finish or any(output.shape != flat_shape for output in outputs):
                 return False
-            results = [flight.writer.reserve(o.dtype, stacks[0].shapes, DENSE) for o in outputs]
-            self._launch(flight, prepared, launch, [stack.memory for stack in results])
+            results = [flight.writer.reserve(output.dtype, shapes, DENSE) for output in outputs]
+            self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in results])
         except Exception:
             return False  # one by one, each row gets an error of its own
-        flight.add_entries(
-            [([prepared.skeleton] * len(skeletons), [s.describe() for s in results])]
-        )
-        flight.begun += len(skeletons)
+        flight.add_entries(prepared.entries([launch] * len(shapes), results, flight.begun))
+        flight.begun += len(shapes)
         return True
 
-    def _launch_many(self, flight: Flight, prepared: _Prepared, launches: list[Launch]) -> None:
-        """Launch small rows out of slabs, with one upload and one download for each parameter."""
-        columns = list(zip(*[launch.arguments for launch in launches], strict=True))
-        stacks = self._slabs.lay_out(columns, prepared.written)
-        if stacks is None or flight.begun >= flight.limit:
-            self._launch_each(flight, prepared, launches)
-            return
-        try:
-            self._launch_in_slabs(flight, prepared, launches, columns, stacks)
-        except cl.Error:
-            self._launch_each(flight, prepared, launches)
 
-    def _launch_in_slabs(
-        self,
-        flight: Flight,
-        prepared: _Prepared,
-        launches: list[Launch],
-        columns: list[tuple[Any, ...]],
-        stacks: dict[int, Stack],
-    ) -> None:
-        transfers, handle, compute = self._transfers, prepared.handle, self._transfers.compute
-        varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
-        for index, values in enumerate(columns):
-            if stack := stacks.get(index):
-                buffer, cells = self._slabs.take(index, stack)
-                if type(values[0]) is not Output:
-                    stack.memory = np.empty(stack.offsets[-1], np.uint8)
-                    stack.fill(values, copy_all)
-                    transfers.write(flight, buffer, stack.memory, compute)
-                elif prepared.kernel.zeroed:
-                    transfers.zero(buffer, stack.offsets[-1])
-                varying.append((handle.set_arg, index, cells))
-            elif isinstance(values[0], np.ndarray):
-                waits: list[Any] = []
-                handle.set_arg(index, transfers.upload(flight, values[0], waits, False))
-                if waits:
-                    cl.enqueue_barrier(compute, wait_for=waits)
-            elif values.count(values[0]) < len(values):
-                varying.append((prepared.set_value, index, values))
-            else:
-                prepared.set_value(index, values[0])
-
-        self._device.page[PHASE] = Phase.RUN
-        enqueue, first, last = cl.enqueue_nd_range_kernel, None, None
-        for row, launch in enumerate(launches):
-            if 0 not in launch.grid:
-                for set_argument, index, arguments in varying:
-                    set_argument(index, arguments[row])
-                last = enqueue(compute, handle, launch.grid, launch.local)
-                first = first or last
-        if last:
-            flight.track(compute, last, "compute", first)
-        results = []
-        for index in prepared.returned:
-            stack = stacks[index]
-            results.append(flight.writer.reserve(stack.dtype, stack.shapes, stack.align))
-            transfers.download(flight, self._slabs.take(index, stack)[0], results[-1].memory)
-        self._add_results(flight, prepared, launches, results, flight.begun)
-        flight.begun += len(launches)
-
-    @staticmethod
-    def _add_results(
-        flight: Flight, prepared: _Prepared, launches: list[Launch], stacks: list[Stack], first: int
-    ) -> None:
-        if any(launch.finish for launch in launches):
-            rows = rows_of([stack.arrays() for stack in stacks], len(launches))
-            finish = (
-                functools.partial(_finished, *pair) for pair in zip(launches, rows, strict=True)
-            )
-            flight.add_entries([Deferred(*pair) for pair in enumerate(finish, first)])
-        elif stacks:
-            flight.add_entries(
-                [([prepared.skeleton] * len(launches), [s.describe() for s in stacks])]
-            )
-        else:
-            flight.add_entries([([BARE] * len(launches), [[None] * len(launches)])])
+def _attempt(bind: Callable[..., Launch], *row: Any) -> Any:
+    """The row's launch, or its error."""
+    try:
+        return bind(*row)
+    except Exception as error:
+        return error
 
 
-def _finished(launch: Launch, outputs: tuple[Array, ...]) -> Parcel:
-    value = (
-        launch.finish(*outputs) if launch.finish else outputs if len(outputs) > 1 else outputs[0]
-    )
-    parcel = flat(TUPLE, value, True) if type(value) is tuple else flat(BARE, (value,), True)
-    return parcel or Pickler().parcel(value)
+def _nbytes(output: Array | Output) -> int:
+    return math.prod(output.shape) * output.dtype.itemsize
 
 
 def _all_scalars(values: Sequence[Any]) -> bool:

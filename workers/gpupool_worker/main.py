@@ -61,6 +61,7 @@ def _serve(control: socket.socket, setup: Setup, stacks: int, socket_fd: int, pa
         set_current(device)
         pipeline = Pipeline(device, channel, control, setup.staging)
         _dump_stacks_to(stacks)  # a driver's compiler puts in handlers of its own
+        gc.freeze()  # collections need never look at the imported modules again
         channel.send(encode(Hello()))
         pipeline.serve()
     except Exception as error:

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from typing import Any
 
-from gpupool.transport import messages
+from gpupool.transport import by_value, messages
 from gpupool.transport.failures import pack_failure
 from gpupool.transport.messages import Answer, Channel, Kind, Work, decode, encode
 from gpupool.transport.status import CHUNK, PHASE, ROW, STEP, Phase
@@ -29,7 +29,7 @@ from gpupool_worker.transfers import Transfers
 from gpupool_worker.watcher import watch
 
 # After activity the worker polls this long before it blocks: a core that has slept runs cold.
-_SPIN_SECONDS = float(os.environ.get("X_SPIN", 500e-6))
+_SPIN_SECONDS = 500e-6
 _LONGEST_NAP = 0.001
 
 
@@ -42,7 +42,7 @@ class Pipeline:
         self.residents = Residents(self._transfers)
         self._flights = Flights(device, self._transfers, channel)
         self._functions = Functions(device, self._transfers, self.residents, self._flights)
-        self._launcher = Launcher(device, self._transfers, self.residents, self._flights.fail)
+        self._launcher = Launcher(device, self._transfers, self.residents, self._flights)
         self._inbox: deque[Any] = deque()
         watch(control, self._page, self.residents, self._recall)
         self.residents.memory((staging, 0, 0), pin=True)
@@ -52,7 +52,7 @@ class Pipeline:
         while type(message := self._next()) is not messages.Stop:
             if type(message) is Work:
                 self._begin(message)
-                if message.careful or self._device.debug or not self._transfers.overlaps:
+                if message.careful or not self._transfers.overlaps:
                     self._flights.land_all()
             elif isinstance(message, messages.Resident):
                 self.residents.add(message)
@@ -102,6 +102,7 @@ class Pipeline:
         if work.starved:
             gc.collect()
             self._transfers.free_caches()
+            self._launcher.slabs.free()
 
         page[CHUNK], page[ROW], page[PHASE] = work.chunk, -1, Phase.UNPICKLE
         page[STEP] += 1
@@ -126,6 +127,7 @@ class Pipeline:
         """Unpickle and build a task at its first use. Neither counts as its running time."""
         is_kernel = task.message.kind == Kind.KERNEL
         if task.function is not None and (task.prepared or not is_kernel):
+            by_value.reinstate(task.classes)
             return True
         try:
             if task.function is None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from gpupool.transport import messages
+from gpupool.transport import by_value, messages
 from gpupool.transport.parcels import unpack_call
 from gpupool.transport.segments import Access, Array, Mapping, Ref
 from gpupool_worker.transfers import Constant, Transfers
@@ -32,6 +34,7 @@ class Task:
     message: messages.Resident
     function: Any = None
     bound: list[Any] = field(default_factory=list)  # leaves
+    classes: Sequence[tuple[type, Any]] = ()
     has_bound: bool = False
     prepared: Any = None  # a Kernel's build, or an actor's instance
 
@@ -42,7 +45,6 @@ class Residents:
         self._segments: dict[int, _Segment] = {}
         self._arrived = threading.Condition()
         self._tasks: dict[int, Task] = {}
-        self._initialized: dict[str, dict[str, Any]] = {}  # globals, by module
 
     def attach(self, segment_id: int, size: int, fd: int) -> None:
         """Called by the watcher."""
@@ -69,7 +71,7 @@ class Residents:
 
     def clear(self) -> None:
         self._tasks.clear()
-        self._initialized.clear()
+        by_value.initialized.clear()
 
     def memory(self, region: messages.Region, pin: bool) -> Array:
         """A region as a new array, which every view made from it keeps alive."""
@@ -104,9 +106,11 @@ class Residents:
     def load(self, task: Task) -> list[dict[str, Any]]:
         """Unpickle a task. Gives the globals of the functions that came by value."""
         skeleton, leaves = task.message.function
-        function, namespaces = unpack_call(skeleton, [self.resolve(leaf) for leaf in leaves])
-        for namespace in namespaces.values():
-            namespace.update(self._initialized.get(namespace.get("__name__"), {}))
+        assert isinstance(skeleton, bytes)
+        sys.path += [folder for folder in task.message.path if folder not in sys.path]
+        importlib.invalidate_caches()  # the caller may have written the module a moment ago
+        unpickler = by_value.Unpickler(skeleton, [self.resolve(leaf) for leaf in leaves])
+        function, task.classes = unpickler.load(), unpickler.classes
         skeleton, leaves = task.message.bound
         task.has_bound = bool(leaves) or isinstance(skeleton, bytes)
         task.bound = [self.resolve(leaf, pin=True) for leaf in leaves]
@@ -114,7 +118,7 @@ class Residents:
             if _is_snapshot(leaf):
                 self._transfers.constants[id(array)] = Constant(array, broadcast=False)
         task.function = function
-        return list(namespaces.values())
+        return list(unpickler.namespaces.values())
 
     def bound(self, task: Task, private: bool) -> tuple[Sequence[Any], dict[str, Any]]:
         """The arguments that `partial` bound; with `private`, copies that a task may change."""
@@ -135,7 +139,7 @@ class Residents:
         args, kwargs = self.bound(task, private=True)
         task.function(*args, **kwargs)
         for namespace, old in zip(namespaces, before, strict=True):
-            self._initialized.setdefault(namespace["__name__"], {}).update(
+            by_value.initialized.setdefault(namespace["__name__"], {}).update(
                 (name, value)
                 for name, value in namespace.items()
                 if name not in old or old[name][0] is not value or old[name][1] != _bytes(value)

@@ -82,22 +82,23 @@ class Transfers:
         flight.keep.append(buffer)
         return buffer
 
-    def upload(self, flight: Flight, host: Array, waits: list[Any], written: bool) -> Any:
-        """A buffer with this array's content, once the events added to `waits` are complete."""
+    def upload(
+        self, flight: Flight, queue: Any, host: Array, waits: list[Any], written: bool = False
+    ) -> Any:
+        """A buffer that `queue` will find this array in, after the events added to `waits`."""
         if constant := self.constants.get(id(host)):
             if not written:
                 return self.resident(constant)
-            return self.duplicate(
-                self.resident(constant), self.allocate(flight, host.nbytes), host.nbytes
-            )
+            copy = self.allocate(flight, host.nbytes)
+            return self.duplicate(self.resident(constant), copy, host.nbytes)
         if (not written or host.base is flight.inputs) and (buffer := self.wrap(flight, host)):
             return buffer
         buffer = self.allocate(flight, host.nbytes)
         if self.overlaps and host.nbytes >= SMALL:
-            waits.append(self.write(flight, buffer, host, self._upload))
+            waits.append(self.write(flight, self._upload, buffer, host))
             self._upload.flush()
         else:
-            self.write(flight, buffer, host, self.compute)
+            self.write(flight, queue, buffer, host, queue is self.compute)
         return buffer
 
     def resident(self, constant: Constant) -> Any:
@@ -119,32 +120,39 @@ class Transfers:
         flight.keep.append(self._wrap(host, _READ_WRITE if host.flags.writeable else _READ_ONLY))
         return flight.keep[-1]
 
-    def write(self, flight: Flight, buffer: Any, host: Array, queue: Any) -> Any:
+    def write(
+        self, flight: Flight, queue: Any, buffer: Any, host: Array, timed: bool = True
+    ) -> Any:
         if host.nbytes:
-            lane = "upload" if host.nbytes >= SMALL else ""
-            return flight.track(queue, _write(queue, buffer, host, is_blocking=False), lane)
+            lane = "upload" if timed and host.nbytes >= SMALL else ""
+            return flight.track(queue, _write(queue, buffer, host, 0, None, False), lane)
+
+    def read(
+        self, flight: Flight, queue: Any, buffer: Any, host: Array, timed: bool, *where: Any
+    ) -> None:
+        """`where` is the offset in the buffer, and the events to wait for."""
+        if host.nbytes:
+            lane = "download" if timed and host.nbytes >= SMALL else ""
+            flight.track(queue, _read(queue, buffer, host, *where, is_blocking=False), lane)
 
     def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
         if nbytes:
             cl.enqueue_copy(self.compute, target, source, byte_count=nbytes, wait_for=list(waits))
         return target
 
-    def zero(self, buffer: Any, nbytes: int) -> None:
+    def zero(self, queue: Any, buffer: Any, nbytes: int) -> None:
         if nbytes:
             pattern = _ZEROS[: min(nbytes & -nbytes, _ZEROS.size)]
-            _fill(self.compute, buffer, pattern, 0, nbytes)
+            _fill(queue, buffer, pattern, 0, nbytes)
 
     def download(
         self, flight: Flight, buffer: Any, host: Array, offset: int = 0, after: Any = None
     ) -> None:
         """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
-        if not host.nbytes:
-            return
-        large = host.nbytes >= SMALL
-        queue = self._download if after and large and self.overlaps else self.compute
-        waits = None if queue is self.compute else [after]
-        event = _read(queue, buffer, host, offset, waits, False)
-        flight.track(queue, event, "download" if large else "")
+        if after and self.overlaps and host.nbytes >= SMALL:
+            self.read(flight, self._download, buffer, host, True, offset, [after])
+        else:
+            self.read(flight, self.compute, buffer, host, True, offset)
 
     def synchronize(self, flight: Flight, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""

@@ -21,14 +21,17 @@ class FusedKernel(Kernel):
     zeroed = False
     exact = True
 
-    def __init__(self, graph: Graph, result: int | None) -> None:
+    def __init__(self, label: str, graph: Graph, result: int | None) -> None:
         outputs = tuple(output for output, _ in graph.output_slots)
         program = generate(tuple(graph.nodes), outputs)
         reduces = any(output.reduction for output in outputs)
         local = LANES if reduces else None
         super().__init__(program.source, "fused", local=local, dtypes=program.dtypes)
+        self._label = label
         self.needs_fp64 = program.needs_fp64
-        self.elementwise = program.is_flat and not graph.captured
+        # An array of one element is read as a scalar, so its rows cannot be laid end to end.
+        has_axes = all(any(graph.nodes[output.node].axes) for output in outputs)
+        self.elementwise = program.is_flat and has_axes and not graph.captured
 
         slot_of = graph.input_slots
         self._host, self._result, self._lengths = graph.host, result, program.lengths
@@ -42,6 +45,10 @@ class FusedKernel(Kernel):
             f"out{k}": (graph.nodes[output.node].axes, output.reduction is not None)
             for k, output in enumerate(outputs)
         }
+
+    @property
+    def label(self) -> str:
+        return self._label
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         slots = self._host.start(args, kwargs)

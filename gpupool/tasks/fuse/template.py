@@ -39,14 +39,14 @@ class Fused(Template, Generic[P, R]):
         return tuple(map(self._key, args))
 
     def specialize(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Kernel:
+        name = getattr(self, "__name__", "fuse")
         try:
             graph, result = trace(self._formula, args, kwargs)
         except CannotFuse as error:
-            name = getattr(self, "__name__", "fuse")
             raise TypeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
         if graph.depends_on_values:
             self._key = _value_key
-        return FusedKernel(graph, result)
+        return FusedKernel(name, graph, result)
 
 
 def _type_key(value: Any) -> tuple[Any, ...]:
