@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -27,6 +28,7 @@ from gpupool.transport.messages import Answer, Kind
 
 KIB, MIB = 1 << 10, 1 << 20
 AREA = MIB
+SECONDS = {"a": 1e-5, "b": 3e-5}  # for a row, by model
 
 
 class FakeTask:
@@ -107,13 +109,15 @@ class World:
         while self.staging:
             self.stage(self.staging[0])
 
-    def answer(self, chunk, answered=None, limit=None, starved=False, kept=False, seconds=1e-5):
+    def answer(self, chunk, answered=None, limit=None, starved=False, kept=False, slowness=1):
         limit = len(chunk.rows) if limit is None else limit
         answered = limit if answered is None else answered
         self.runs.update(chunk.rows[chunk.answered : answered])
         if answered == limit:
             self.queues[chunk.worker].remove(chunk)
             self.kept += [chunk] * kept
+        each = SECONDS[self.workers[chunk.worker].model] * slowness
+        seconds = each * (answered - chunk.answered)
         answer = Answer(chunk.id, answered, limit, [], {}, seconds, 100, [], starved, kept)
         self.tell(self.scheduler.chunk_answered, chunk, answer, [], self.now)
 
@@ -148,6 +152,16 @@ class World:
 
     def retire(self, index):
         self.tell(self.scheduler.worker_retired, index, "is retired")
+
+    def outrun(self, job):
+        """The first worker races through a job, which leaves the others as stragglers."""
+        self.add(job, 40)
+        self.stage_all()
+        while self.queues[0]:
+            self.answer(self.queues[0][0])
+            self.stage_all()
+        self.tick(0.06)
+        self.stage_all()
 
     def having(self, *states):
         return [worker.index for worker in self.workers if worker.state in states]
@@ -223,10 +237,8 @@ class AnyOrder(RuleBasedStateMachine):
         if timed:  # so that rows are batched, pipelined and backed up from the first step
             for job in self.jobs[:3]:
                 world.add(job, 4)
-                world.stage_all()
-                for queue in list(filter(None, world.queues)):
-                    world.answer(queue[0], seconds=10.0 ** (2 * queue[0].worker - 5))
                 world.settle()
+            world.outrun(self.jobs[0])
 
     @rule(
         job=st.integers(0, 4),
@@ -250,9 +262,9 @@ class AnyOrder(RuleBasedStateMachine):
         return list(filter(None, queues))
 
     @precondition(answering)
-    @rule(data=st.data(), kept=st.booleans(), seconds=st.sampled_from([1e-5, 1e-3, 1.0]))
-    def finish(self, data, kept, seconds):
-        self.world.answer(pick(data, self.answering())[0], kept=kept, seconds=seconds)
+    @rule(data=st.data(), kept=st.booleans(), slowness=st.sampled_from([1, 100, 10**5]))
+    def finish(self, data, kept, slowness):
+        self.world.answer(pick(data, self.answering())[0], kept=kept, slowness=slowness)
 
     @precondition(answering)
     @rule(data=st.data(), starved=st.booleans())
@@ -401,6 +413,19 @@ def test_the_last_device_is_retired_with_rows_waiting():
     world.add(world.job())
     world.settle()
     assert [type(why) for why in world.endings.values()] == [NoDeviceError] * 4
+
+
+@pytest.mark.parametrize("ending", ["answers first", "answers last", "dies"])
+def test_a_straggler_whose_rows_were_backed_up(ending):
+    world = World("ab")
+    world.outrun(timed_job(world, kind=Kind.KERNEL, retries=0))
+    assert set(world.queues[0][0].rows) & set(world.queues[1][0].rows)
+    if ending == "dies":
+        world.lose(1, row=0)
+    else:
+        world.answer(world.queues[ending == "answers first"][0])
+    world.settle()
+    assert set(world.endings.values()) == {"delivered"}
 
 
 def test_an_answer_arrives_within_the_grace_of_an_abort():
