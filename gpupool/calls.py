@@ -180,7 +180,6 @@ class CommonCalls(abc.ABC, Generic[V]):
             raise TypeError(
                 f"release takes an actor or a broadcast, not a {type(handle).__name__}."
             )
-        self._engine().tasks.forget_users_of(handle)
         handle.release()
 
     @property
@@ -225,8 +224,9 @@ class CommonCalls(abc.ABC, Generic[V]):
         items, total = zipped(fn, iterables)
         window = Window(engine.coordinator, ordered, keep_errors)
         intake = Intake(engine, fn, self._settings, window, chunksize)
+        stream: Stream[Any] = Stream(window, self, total, progress)  # first, to close the window
         window.feed(_rows(intake, items, True, window.reject), finite=total is not None)
-        return Stream(window, self, total, progress)
+        return stream
 
 
 def _rows(

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import abc
-import os
 import threading
 import weakref
 from typing import Any, Generic, Self, TypeVar
 
-from gpupool.errors import GpuPoolError, PoolClosedError
+from gpupool.errors import PoolClosedError
 from gpupool.jobs.engine import Backend
 
 E = TypeVar("E", bound=Backend)
@@ -18,7 +17,6 @@ class Lifetime(abc.ABC, Generic[E]):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._started: E | None = None
-        self._pid = 0
         self._closed = False
 
     @abc.abstractmethod
@@ -47,23 +45,20 @@ class Lifetime(abc.ABC, Generic[E]):
         raise TypeError("a Pool belongs to the process that made it, and a task cannot use one")
 
     def _engine(self) -> E:
-        if self._pid and self._pid != os.getpid():
-            raise GpuPoolError(
-                "this pool belongs to the process that this one was forked from. Make a new Pool."
-            )
-        engine = self._started
+        if engine := self._started:
+            engine.coordinator.refuse_if_forked()
         if self._closed and not (engine and engine.coordinator.callbacks.owns_current_thread()):
             raise PoolClosedError("the pool has been closed. Make a new Pool.")
         if engine:
             return engine
         with self._lock:
             if self._started is None and not self._closed:
-                self._started, self._pid = self._start(), os.getpid()
+                self._started = self._start()
                 weakref.finalize(self, self._started.coordinator.close).atexit = False
         return self._engine()
 
     def _stop(self, terminate: bool) -> None:
-        if self._pid and self._pid != os.getpid():
+        if self._started and self._started.coordinator.forked:
             return
         with self._lock:
             self._closed = True

@@ -101,11 +101,6 @@ class Resident(WorkerPlugin):
             snapshot[...] = self.value
             self.value = Broadcast(snapshot)
 
-    def teardown(self, worker: Worker) -> None:
-        machine = worker.plugins.get(self.name.rpartition("-")[0])
-        if isinstance(machine, Machine) and not machine.failure and type(self.value) is Broadcast:
-            machine.pool.release(self.value)
-
 
 class Named(NamedTuple):
     """The leaf that stands for a `Resident`."""
