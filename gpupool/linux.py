@@ -16,7 +16,9 @@ from typing import Any
 
 from gpupool.errors import GpuPoolError
 
-_MADV_POPULATE_WRITE = 23
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434
 _PF_EXITING = 4
 
 
@@ -56,14 +58,27 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def _checked(result: int, action: str) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot {action}: {os.strerror(code)}")
+    return result
+
+
+# conda's Python is built without os.memfd_create and os.pidfd_open.
+def memfd(name: str) -> int:
+    return _checked(_libc().memfd_create(name.encode(), _MFD_CLOEXEC), "make shared memory")
+
+
+def pidfd(pid: int) -> int:
+    return _checked(_libc().syscall(_SYS_PIDFD_OPEN, pid, 0), "watch a process (needs Linux 5.3)")
+
+
 def map_memory(fd: int, size: int, *, private: bool = False) -> int:
     """Map a descriptor and give the address. Python's `mmap` would hold a second descriptor."""
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    address: int = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-    if address == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-    return address
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    return _checked(address, f"map {size} bytes of shared memory")
 
 
 def unmap_memory(address: int, size: int) -> None:
@@ -74,6 +89,11 @@ def prefault(address: int, size: int) -> None:
     """Fault pages in with one call, where the kernel can (5.14 on). Their content is kept."""
     skew = address % mmap.PAGESIZE
     _libc().madvise(address - skew, size + skew, _MADV_POPULATE_WRITE)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    # mmap's own method would hold the GIL while it waits for other threads' page faults.
+    _libc().madvise(address, size, _MADV_HUGEPAGE)
 
 
 def memory_allowed() -> int:

@@ -147,6 +147,8 @@ class Pool(Lifetime[Engine], Calls):
                 coordinator = self._launch(chosen, found)
                 workers = coordinator.scheduler.workers
                 if not all(worker.retirement for worker in workers):
+                    for failure in failures:
+                        log.warning("%s", failure)
                     if wanted is None and chosen[0].kind == "cpu":
                         _say_no_gpu(chosen[0])
                     return Engine(coordinator)

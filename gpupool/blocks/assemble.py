@@ -29,7 +29,7 @@ class Assembly:
             if any(overlaps(each, other) for other in self._outs[:position]):
                 raise ValueError("two arrays in out overlap. Give each result an array of its own.")
         # A worker that died while writing over its own input would spoil the retry.
-        self._direct = self._given and not any(in_place) and all(map(self._reachable, self._outs))
+        self.direct = self._given and not any(in_place) and all(map(self._reachable, self._outs))
 
     @property
     def result(self) -> Any:
@@ -47,7 +47,7 @@ class Assembly:
 
     def targets(self, index: int) -> list[Ref]:
         """Where a worker may write this block's results itself."""
-        if not self._direct:
+        if not self.direct:
             return []
         views = [each[slice(*self._split.kept(index))] for each in self._outs]
         return [Ref.to(view, segment) for view in views if (segment := segment_of(view))]
@@ -55,7 +55,7 @@ class Assembly:
     def place(self, index: int, value: Any) -> Copies:
         """Write a block's result. The plain copies among that are left to the caller."""
         parts = value if isinstance(value, tuple) else (value,)
-        if self._direct and parts and all(part is ... for part in parts):
+        if self.direct and parts and all(part is ... for part in parts):
             return []
         split = self._split
         (start, stop), (first, last) = split.kept(index), split.given(index)

@@ -36,19 +36,22 @@ class _Blocks:
         unsplit = self._pack(split.unsplit())
 
         @functools.cache
-        def measure(rows: int, whole: bool) -> tuple[Job, int]:
+        def measure(rows: int, whole: bool) -> tuple[Job, int, int]:
             outline = split.outline(rows, whole)
             parcel = self._pack(outline)
             job = intake.job_for(outline, None, parcel.leaves)
             if self._assembly:
                 self._assembly.check_apart_from([*job.task.refs, *unsplit.leaves])
+                job = job._replace(direct=self._assembly.direct)
             # What a file gives is in ordinary memory first, and then in the staging area too.
-            return job, parcel.nbytes * (1 if split.in_memory else 2)
+            return job, parcel.nbytes * (1 if split.in_memory else 2), parcel.reach
 
         for index in range(split.count):
             start, stop = split.given(index)
-            job, nbytes = measure(stop - start, start >= 0 and stop <= split.length)
-            yield Row(job, None, nbytes, index)
+            job, nbytes, reach = measure(stop - start, start >= 0 and stop <= split.length)
+            row = Row(job, None, nbytes, index)
+            row.reach = reach
+            yield row
 
     def _pack(self, arguments: Sequence[Any]) -> Parcel:
         with explained("an argument"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from gpupool.coordinator.area import Region
+from gpupool.coordinator.pace import Pace
 from gpupool.tasks.task import Task
 from gpupool.transport.messages import Answer, Block
 from gpupool.transport.parcels import Parcel
@@ -78,6 +79,15 @@ class Job(NamedTuple):
     chunksize: int | None = None
     source: Source | None = None
     home: Home | None = None
+    direct: bool = False  # workers may write its results into a shared `out`
+
+    def pace(self, worker: int) -> Pace | None:
+        pace: Pace | None = self.task.paces.get((worker, self.direct))
+        return pace
+
+    def timed(self, worker: int, rows: int, nbytes: int, seconds: float, results: int) -> None:
+        pace = Pace.after(self.pace(worker), rows, nbytes, seconds, results)
+        self.task.paces[worker, self.direct] = pace
 
 
 class Row:
@@ -86,6 +96,7 @@ class Row:
     added = False  # Ctrl-C may come between making a row and adding it
     answered = False  # a worker ran it
     unwanted = False
+    reach = 0  # bytes of shared arrays, which need device memory but no staging
     result_bytes = 0
     attempts = 0  # the losses charged to it
     avoid: tuple[int, ...] = ()  # the devices where that happened

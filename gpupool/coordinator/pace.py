@@ -13,6 +13,7 @@ ROW_WEIGHT = 256 << 10
 class Pace:
     seconds_per_weight: float
     results_per_byte: float
+    results_per_row: float
     warm: bool = False  # a first chunk's time may be mostly the driver's compiler
 
     @classmethod
@@ -26,7 +27,7 @@ class Pace:
             time = max(time, math.sqrt(time * old.seconds_per_weight))
         if old:
             results = max(results, math.sqrt(results * old.results_per_byte))
-        return cls(time, results, old is not None)
+        return cls(time, results, result_bytes / rows, old is not None)
 
     def seconds(self, rows: int, nbytes: int) -> float:
         return self.seconds_per_weight * (nbytes + rows * ROW_WEIGHT)
@@ -36,4 +37,6 @@ class Pace:
 
     def room(self, rows: int, nbytes: int) -> int:
         """Staging for the results, with a margin."""
-        return int(self.results_per_byte * (nbytes + rows) * 1.03) + 4096
+        # A large result of a small argument says nothing of a large argument's.
+        ceiling = max(2 * self.results_per_row * rows, 16 * nbytes)
+        return int(min(self.results_per_byte * (nbytes + rows), ceiling) * 1.03) + 4096

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import weakref
 
 import numpy as np
 
+from gpupool import linux
 from gpupool.transport.copying import Threads
 from gpupool.transport.segments import Array
 from gpupool.transport.tables import Stack, round_up
 
 _HUGE_PAGE = 2 << 20
-# mmap's own method would hold the GIL while it waits for other threads' page faults.
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.pythonapi)
-)
 
 
 def take(stack: Stack, threads: Threads) -> list[Array]:
@@ -30,7 +26,7 @@ def take(stack: Stack, threads: Threads) -> list[Array]:
     whole = np.frombuffer(memory, np.uint8)
     start = -whole.ctypes.data % _HUGE_PAGE
     # Not the last, partly used one: it would take a whole page.
-    _madvise(whole.ctypes.data + start, size - size % _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    linux.prefer_huge_pages(whole.ctypes.data + start, size - size % _HUGE_PAGE)
     threads.copy_all([(whole[start : start + size], stack.memory)])
     arrays = []
     for shape, offset, end in zip(stack.shapes, stack.offsets, stack.offsets[1:], strict=False):

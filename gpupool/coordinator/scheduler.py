@@ -37,6 +37,7 @@ from gpupool.transport.messages import Answer, Kind
 from gpupool.transport.tables import SMALL, round_up
 
 CHUNK_ROWS = 512
+CHUNK_REACH = 64 << 20
 CHUNK_SECONDS = 0.005
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
 ABORT_GRACE = 0.1  # a task that ends this soon is not worth a new worker
@@ -147,10 +148,8 @@ class Scheduler:
         del chunk.rows[answer.limit :]
         chunk.answered = answer.answered
         if rows:
-            paces, nbytes = chunk.job.task.paces, sum([row.nbytes for row in rows])
-            paces[worker.index] = Pace.after(
-                paces.get(worker.index), len(rows), nbytes, answer.seconds, answer.result_bytes
-            )
+            nbytes = sum([row.nbytes for row in rows])
+            chunk.job.timed(worker.index, len(rows), nbytes, answer.seconds, answer.result_bytes)
             ours = [row if row.chunk is chunk else None for row in rows]
             each = answer.result_bytes // len(rows)
             for row in ours:
@@ -294,7 +293,7 @@ class Scheduler:
             return False
         place, group = oldest
         job, first = group.job, group.rows[0]
-        pace: Pace | None = job.task.paces.get(worker.index)
+        pace = job.pace(worker.index)
         careful = first.careful or job.once or self._debug
         if worker.chunks and (careful or not self._may_queue(worker, first)):
             return False
@@ -312,7 +311,7 @@ class Scheduler:
         self._backlog.tidy(place)
         estimate = pace.seconds(count, nbytes) if pace else math.inf
         # A straggler's chunk may be backed up, and must then not write into the caller's memory.
-        direct = worker.gpu or not self._mixed
+        direct = job.direct and (worker.gpu or not self._mixed)
         chunk = Chunk(next(self._ids), worker.index, job, rows, *regions, estimate, direct, careful)
         for row in rows:
             row.chunk = chunk
@@ -326,7 +325,7 @@ class Scheduler:
         if worker.chunks[-1].careful or worker.overdue(self._now):
             return False
         if row.nbytes < SMALL:  # few chunks at a time, so that small rows gather into large ones
-            return len(worker.chunks) < 3 and worker.load < HORIZON
+            return len(worker.chunks) < 3 + bool(row.reach) and worker.load < HORIZON
         return worker.load < (HORIZON if len(worker.chunks) > 1 else math.inf)
 
     def _too_slow(self, worker: Worker, pace: Pace, place: Place, group: Group) -> bool:
@@ -334,7 +333,7 @@ class Scheduler:
         row = group.rows[0]
         mine = pace.seconds(1, row.nbytes)
         for other in self.workers:
-            theirs: Pace | None = row.job.task.paces.get(other.index)
+            theirs = row.job.pace(other.index)
             if theirs and other.model != worker.model and other.state is State.READY:
                 each = theirs.seconds(1, row.nbytes)
                 stuck = other.chunks and other.overdue(self._now)
@@ -359,11 +358,12 @@ class Scheduler:
         space = 1 << 20 if first.nbytes < SMALL else 16 << 20 if worker.gpu else 2 << 20
         space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
         weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
+        most = min(most, CHUNK_REACH // max(first.reach, 1))
         count, nbytes = 1, first.nbytes
-        for row in itertools.islice(group.rows, 1, most):
+        for row in itertools.islice(group.rows, 1, max(most, 1)):
             if nbytes + count > space or nbytes + count * ROW_WEIGHT > weight:
                 break
-            if row.ended or row.careful or row.nbytes > space:
+            if row.ended or row.careful or row.nbytes > space or row.reach > 2 * first.reach:
                 break
             count, nbytes = count + 1, nbytes + row.nbytes
         return count, nbytes
@@ -407,8 +407,8 @@ class Scheduler:
             if not slow.chunks or slow.model == fast.model or not (head := slow.chunks[0]).sent:
                 continue
             job = head.job
-            pace: Pace | None = job.task.paces.get(fast.index)
-            harmless = job.task.kind is Kind.KERNEL and not (head.direct and job.source)
+            pace = job.pace(fast.index)
+            harmless = job.task.kind is Kind.KERNEL and not head.direct
             if not (pace and harmless and fast.index in job.workers and not fast.homes):
                 continue
             rows = [row for row in head.unanswered() if not (row.backed_up or row.careful)]

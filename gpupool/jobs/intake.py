@@ -81,6 +81,8 @@ class Intake:
         elif job is None:
             job = self._specialized(args, kwargs, parcel)
         row = Row(job, parcel, parcel.nbytes, index)
+        if parcel.refs:
+            row.reach = parcel.reach
         if snapshot:
             row.held, self._unpaid = self._engine.snapshot(parcel) + self._unpaid, 0
         elif type(parcel.skeleton) is bytes:

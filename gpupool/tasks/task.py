@@ -58,7 +58,7 @@ class Task:
             (bound.skeleton, bound_leaves),
             sys.path[:],
         )
-        self.paces: dict[int, Any] = {}  # what the scheduler has measured, by worker
+        self.paces: dict[Any, Any] = {}  # what the scheduler has measured
 
 
 class TaskCache:

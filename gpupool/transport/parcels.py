@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupool.transport import by_value
-from gpupool.transport.segments import Array, Broadcast, Ref, segment_of
+from gpupool.transport.segments import Access, Array, Broadcast, Ref, segment_of
 
 Skeleton: TypeAlias = int | bytes
 BARE, TUPLE, PICKLED = 0, 1, 2
@@ -63,6 +63,11 @@ class Parcel:
             if copied and leaf.dtype.metadata:  # which dtypes do not compare
                 form[0] = object()
         return cls(skeleton, leaves, form, nbytes, tuple(x for x in leaves if type(x) is Ref))
+
+    @property
+    def reach(self) -> int:
+        """The bytes of its shared arrays."""
+        return sum(ref.nbytes for ref in self.refs if ref.access < Access.BROADCAST)
 
     def snapshot(self, copy: Callable[[Array], Array]) -> Parcel:
         """Replace this parcel's arrays with copies."""

@@ -34,7 +34,7 @@ class Child:
             lifeline = linux.Lifeline()
             ours.callback(lifeline.cut)
             theirs.callback(os.close, lifeline.child_end)
-            self._stacks = os.memfd_create("gpupool-stacks")
+            self._stacks = linux.memfd("gpupool-stacks")
             ours.callback(os.close, self._stacks)
 
             self._popen = _Process(_ENTRY_POINT, driver, far_end.fileno(), self._stacks).launch(
@@ -48,7 +48,7 @@ class Child:
             self.stderr = ours.enter_context(self._popen.stderr).fileno()
             os.set_blocking(self.stdout, False)
             os.set_blocking(self.stderr, False)
-            self.pidfd = os.pidfd_open(self.pid)
+            self.pidfd = linux.pidfd(self.pid)
             ours.callback(os.close, self.pidfd)
             self._resources = ours.pop_all()
         self._stacks_read = 0
@@ -65,8 +65,9 @@ class Child:
         return bool(poll.poll(max(seconds, 0) * 1000))
 
     def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, number)
+        if self._popen.returncode is None:  # once reaped, the id may be someone else's
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def kill(self) -> None:
         if self._popen.returncode is None:  # once reaped, the id may be someone else's
@@ -127,7 +128,7 @@ class _Process(context.SpawnProcess):  # type: ignore[misc]
         paths = [path or process.ORIGINAL_DIR for path in sys.path]
         # It would load other drivers too, and set to "" it makes the ICD loader corrupt the heap.
         environment.pop("OCL_ICD_FILENAMES", None)
-        with open(os.memfd_create("gpupool-spawn"), "w+b") as boot:
+        with open(linux.memfd("gpupool-spawn"), "w+b") as boot:
             context.set_spawning_popen(self)
             try:
                 reduction.dump({"sys_path": paths, "sys_argv": sys.argv}, boot)

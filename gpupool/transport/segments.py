@@ -42,7 +42,7 @@ class Segment(Mapping):
 
     def __init__(self, size: int) -> None:
         self.id = next_id()
-        self.fd = os.memfd_create("gpupool")
+        self.fd = linux.memfd("gpupool")
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.ftruncate(self.fd, max(size, 1))
         super().__init__(self.fd, max(size, 1))

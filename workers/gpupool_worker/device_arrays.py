@@ -94,7 +94,6 @@ class DeviceArrays:
             return value
         pairs = zip(targets, parts, strict=True)
         self.fetch(flight, [(to, part[block.skip : block.skip + len(to)]) for to, part in pairs])
-        flight.direct_bytes += sum(part.nbytes for part in parts)
         return (...,) * len(parts) if type(value) is tuple else ...
 
     def add_result(self, flight: Flight, value: Any) -> None:

@@ -45,7 +45,6 @@ class Flight:
         self.keep: list[Any] = []  # buffers and events that the device may still be using
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
-        self.direct_bytes = 0  # results that went straight into a shared `out`
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._entries: list[Run | Deferred] = []
         self._small: list[Parcel] = []
@@ -105,7 +104,7 @@ class Flight:
         spans, self._spans = self._spans, []
         if runs and not spans and not self._timed:  # the work was the host's
             spans = [("compute", self.since, now)]
-        total = self.writer.wanted + self.direct_bytes
+        total = self.writer.wanted
         measures = (now - self.since, total - self._reported_bytes, spans, self.starved, kept)
         answer = Answer(self.work.chunk, self.settled, self.limit, runs, errors, *measures)
         if runs:

@@ -138,4 +138,5 @@ class Functions:
         self._device.compute.flush()
         if flight.settled < position:
             self._flights.wait(flight, previous)
+            self._flights.settle(flight, 0)  # the earlier flights are complete too
             flight.settled = position

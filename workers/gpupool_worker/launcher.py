@@ -100,7 +100,6 @@ class Launcher:
         if block and launch.finish is None and (targets := self._residents.targets(block, outputs)):
             places = [(to.reshape(-1).view(np.uint8), block.skip * to[:1].nbytes) for to in targets]
             self._launch(flight, prepared, launch, places)
-            flight.direct_bytes += sum(map(_nbytes, outputs))
             flight.add(Parcel.of(prepared.skeleton, [...] * len(targets)))
             return
         stacks = [flight.writer.reserve(output.dtype, [output.shape], ALIGN) for output in outputs]
