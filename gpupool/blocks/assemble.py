@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from gpupool.transport.segments import Array, Ref, segment_of
 class Assembly:
     """The whole result: the caller's `out`, or arrays made to suit the first block that ends."""
 
-    def __init__(self, split: Split, out: Any) -> None:
-        self._split = split
+    def __init__(self, split: Split, out: Any, empty: Callable[..., Array]) -> None:
+        self._split, self._empty = split, empty
         self._making = threading.Lock()
         self._given = out is not None
         self._many = isinstance(out, tuple)
@@ -99,7 +99,7 @@ class Assembly:
         return (*part.shape[:axis], self._split.length, *part.shape[axis + 1 :])
 
     def _make(self, part: Array) -> Array:
-        whole = np.empty(self._whole_shape(part), part.dtype)
+        whole = self._empty(self._whole_shape(part), part.dtype)
         if isinstance(part, np.ma.MaskedArray):
             return np.ma.MaskedArray(whole, True, fill_value=part.fill_value)
         return whole

@@ -93,7 +93,7 @@ class _Assembler(Gather):
 def map_blocks(
     engine: Backend, settings: Settings, fn: Any, split: Split, out: Any, progress: Progress
 ) -> Any:
-    assembly = Assembly(split, out)
+    assembly = Assembly(split, out, engine.coordinator.heap.empty)
     sink = _Assembler(engine, assembly)
     with split.files:
         sink.run(_Blocks(split, assembly).rows(engine, fn, settings, sink), split.count, progress)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from gpupool.coordinator.budget import Budget
+from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.model import Row
 from gpupool.errors import GpuPoolError
 from gpupool.transport.copying import Threads
@@ -22,6 +23,7 @@ class Dispatcher(abc.ABC):
 
     def __init__(self) -> None:
         self._pid = os.getpid()
+        self.heap = Heap()
 
     @property
     def forked(self) -> bool:

@@ -24,6 +24,7 @@ from gpupool.coordinator import staging
 from gpupool.coordinator.area import Area
 from gpupool.coordinator.budget import Budget
 from gpupool.coordinator.dispatcher import Dispatcher
+from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import (
     Action,
@@ -51,6 +52,7 @@ from gpupool.transport.process import Child
 _TICK = 0.025
 _LONGEST_TICK = 0.1  # a longer gap means that the caller was suspended
 _QUIET_SECONDS = 1.0
+_SWEEP_SECONDS = 0.5
 _JOIN_SECONDS = 2.0
 _COPY_THREADS = 16
 
@@ -75,6 +77,7 @@ class Coordinator(Dispatcher):
         half = config.memory_limit // 2
         self.scheduler = Scheduler(workers, half, copiers + 2, config.max_tasks, config.debug)
         self.budget = Budget(half)
+        self.heap = Heap(half // 2, lambda: self.post(int))
         self.threads = Threads("gpupool-copy", copiers)
         self.callbacks = Threads("gpupool-callback", 1)
         self.relay = Relay()
@@ -178,12 +181,12 @@ class Coordinator(Dispatcher):
 
     def _serve(self) -> None:
         # It blocks and never spins: a spinning thread would keep the GIL from the caller's.
-        ticked = active = time.monotonic()
+        ticked = swept = active = time.monotonic()
         while not self._terminating:
             if self.receive():
                 self._dispatch(0)  # so that what a task printed is forwarded before its result
             elif not self._inbox:
-                timed = self.scheduler.held or self.supervisor.needs_ticks
+                timed = self.scheduler.held or self.supervisor.needs_ticks or self.heap.needs_sweep
                 self._sleep(min(ticked + _TICK, self.scheduler.wake_at) if timed else None)
                 ticked = ticked if timed else time.monotonic()
                 if self.receive():
@@ -196,6 +199,9 @@ class Coordinator(Dispatcher):
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
                 self.supervisor.tick(min(now - ticked, _LONGEST_TICK), quiet)
                 ticked = now
+                if now - swept > _SWEEP_SECONDS and self.heap.needs_sweep:
+                    self.threads.run(self.heap.sweep)
+                    swept = now
             if self._act(now):
                 active = now
             if self._closing and self._stop_if_idle():
@@ -315,7 +321,7 @@ class Coordinator(Dispatcher):
         start = time.monotonic()
         try:
             self._let_go([row for row in delivery.rows if row])
-            staging.deliver(delivery, self.threads)
+            staging.deliver(delivery, self.heap, self.threads)
         finally:
             report(self._delivered, delivery.chunk, start, time.monotonic())
 
@@ -363,6 +369,7 @@ class Coordinator(Dispatcher):
                 self.supervisor.started.set_exception(PoolClosedError(reason))
             for threads in (self.threads, self.callbacks, self.relay):
                 threads.close(_JOIN_SECONDS)
+            self.heap.close()
             os.close(self._wake)
             self._handlers.clear()
             try:

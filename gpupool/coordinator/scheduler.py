@@ -355,7 +355,7 @@ class Scheduler:
         if most <= 1 or pace is None:
             return max(most, 0), first.nbytes
         # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
-        space = 1 << 20 if first.nbytes < SMALL else 16 << 20 if worker.gpu else 2 << 20
+        space = 1 << 20 if first.nbytes < SMALL else 16 << 20 if worker.gpu else 8 << 20
         space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
         weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
         most = min(most, CHUNK_REACH // max(first.reach, 1))

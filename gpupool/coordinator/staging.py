@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import Chunk, Deliver, Row
-from gpupool.coordinator.results import take
 from gpupool.errors import locate
 from gpupool.transport.copying import Threads
 from gpupool.transport.failures import unpack_failure
@@ -104,13 +104,13 @@ def delivers_quickly(delivery: Deliver) -> bool:
     )
 
 
-def deliver(delivery: Deliver, threads: Threads) -> None:
+def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
     # An exception keeps this frame's variables alive, so they must not view the staging area.
     if not any(delivery.rows):
         return
     chunk, failures = delivery.chunk, delivery.answer.errors
     errors = {at - delivery.first: unpack_failure(each) for at, each in failures.items()}
-    _deliver_results(delivery, errors, threads)
+    _deliver_results(delivery, errors, heap, threads)
     for at, error in sorted(errors.items()):
         if at + delivery.first not in failures:
             traceback.clear_frames(error.__traceback__)
@@ -118,12 +118,14 @@ def deliver(delivery: Deliver, threads: Threads) -> None:
             chunk.job.sink.fail(row, locate(error, row.index, chunk.payload.link.device))
 
 
-def _deliver_results(delivery: Deliver, errors: dict[int, Exception], threads: Threads) -> None:
+def _deliver_results(
+    delivery: Deliver, errors: dict[int, Exception], heap: Heap, threads: Threads
+) -> None:
     """Hand over the rows that have no error. One whose result cannot be unpacked gains one."""
     chunk, sink = delivery.chunk, delivery.chunk.job.sink
     memories = [np.asarray(chunk.payload.segment)[chunk.results.start :]]
     memories += [np.frombuffer(frame, np.uint8) for frame in delivery.frames]
-    read = Stack.arrays if sink.borrows else functools.partial(take, threads=threads)
+    read = Stack.arrays if sink.borrows else functools.partial(heap.take, threads=threads)
     values: list[Any] = []
     for run in delivery.answer.runs:
         skeletons = run[0]

@@ -34,7 +34,8 @@ class Backend(abc.ABC):
     def snapshot(self, parcel: Parcel) -> int:
         """Copy a parcel's arrays once the memory limit allows. Gives the bytes to charge."""
         self.coordinator.budget.wait_for_room(parcel.nbytes)
-        parcel.snapshot(self.coordinator.threads.copy)
+        heap, threads = self.coordinator.heap, self.coordinator.threads
+        parcel.snapshot(lambda array: heap.copy(array, threads))
         return parcel.nbytes + _ROW_BYTES
 
 

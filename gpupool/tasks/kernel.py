@@ -62,16 +62,12 @@ class Kernel:
         if headers := _headers(self.source, self._include_folders()):
             self.source += f"\n// headers: {xxhash.xxh3_64_hexdigest(b''.join(headers))}\n"
         self.name = name
+        named = re.findall(r"kernel\s+void\s+(\w+)", self.source)
+        self.label = name or (named[0] if len(named) == 1 else "kernel")  # for messages
         self.out = None if out is None else _names(out)
         self.inout = _names(inout)
         self.shape, self.grid, self.local = shape, grid, local
         self.dtypes = {key: np.dtype(dtype) for key, dtype in (dtypes or {}).items()}
-
-    @property
-    def label(self) -> str:
-        """What messages call it."""
-        named = re.findall(r"kernel\s+void\s+(\w+)", self.source)
-        return self.name or (named[0] if len(named) == 1 else "kernel")
 
     def is_divisible(self) -> bool:
         """Whether the default grid can be launched in parts without the kernel seeing it."""

@@ -98,9 +98,6 @@ class TaskCache:
                 self._nbytes -= self._tasks.popitem(last=False)[1].nbytes
             return task, True
 
-    def forget_users_of(self, broadcast: object) -> None:
-        pass
-
     def clear(self) -> None:
         with self._lock:
             self._tasks.clear()

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeAlias
 
-import numpy as np
-
 from gpupool.transport.segments import Array
 
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
@@ -95,13 +93,6 @@ class Threads:
             # A helper that has not begun is never waited for: it may be queued behind this call.
             for share in [share for share in shares if not share.cancel()]:
                 share.result()
-
-    def copy(self, array: Array) -> Array:
-        if array.nbytes < 2 * _PIECE:
-            return array.copy()
-        result = np.empty(array.shape, array.dtype)
-        self.copy_all([(result, array)])
-        return result
 
 
 def _split(destination: Array, source: Array, size: int) -> Iterator[tuple[Array, Array]]:

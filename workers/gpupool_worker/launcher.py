@@ -123,14 +123,15 @@ class Launcher:
                 continue
             if index in destinations:
                 (host, skip), nbytes = destinations[index], _nbytes(argument)
-                host, is_output = host[:nbytes], type(argument) is Output
-                if is_output and host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
+                host, zeroed = host[:nbytes], prepared.kernel.zeroed
+                if type(argument) is not Output:
+                    downloads.append((buffer, host, skip))
+                elif host.nbytes == nbytes and (buffer := transfers.wrap(flight, host, zeroed)):
                     wrapped.append(buffer)
                 else:
-                    buffer = transfers.allocate(flight, nbytes) if is_output else buffer
+                    buffer = transfers.allocate(flight, nbytes)
+                    transfers.zero(compute, buffer, nbytes if zeroed else 0)
                     downloads.append((buffer, host, skip))
-                if is_output and prepared.kernel.zeroed:
-                    transfers.zero(compute, buffer, nbytes)
             prepared.handle.set_arg(index, buffer)
 
         page[PHASE] = Phase.RUN  # some drivers compile at the first launch

@@ -27,7 +27,7 @@ class FusedKernel(Kernel):
         reduces = any(output.reduction for output in outputs)
         local = LANES if reduces else None
         super().__init__(program.source, "fused", local=local, dtypes=program.dtypes)
-        self._label = label
+        self.label = label
         self.needs_fp64 = program.needs_fp64
         # An array of one element is read as a scalar, so its rows cannot be laid end to end.
         has_axes = all(any(graph.nodes[output.node].axes) for output in outputs)
@@ -45,10 +45,6 @@ class FusedKernel(Kernel):
             f"out{k}": (graph.nodes[output.node].axes, output.reduction is not None)
             for k, output in enumerate(outputs)
         }
-
-    @property
-    def label(self) -> str:
-        return self._label
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         slots = self._host.start(args, kwargs)

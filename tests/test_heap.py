@@ -1,0 +1,55 @@
+"""Large results share and reuse memory, and no result may be able to tell."""
+
+import numpy as np
+import psutil
+from conftest import eventually
+
+import gpupool
+
+MIB = 1 << 20
+
+
+def filled(value):
+    return np.full(MIB // 4 + 3, value, np.int32)
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def test_a_view_keeps_its_result_while_the_others_are_reused(pool):
+    kept = {}
+    for turn in range(6):
+        values = range(100 * turn, 100 * turn + 48)
+        results = pool.map(filled, values)
+        assert all((result == value).all() for result, value in zip(results, values, strict=True))
+        kept |= {values[at]: results[at].view(np.uint32)[::-1] for at in (turn, 40)}
+        del results
+    heap = pool._started.coordinator.heap
+    assert eventually(lambda: not heap.needs_sweep)
+    assert all((view == value).all() for value, view in kept.items())
+
+
+def test_dropped_results_go_back_to_the_system_even_beside_kept_ones(cpu):
+    with gpupool.Pool([cpu]) as pool:
+        results = pool.map(filled, range(400))
+        full = resident()
+        kept = results[::20]
+        del results
+        assert eventually(lambda: resident() < full - 350 * MIB)
+        results = pool.map(filled, range(400))
+    full = resident()
+    kept += results[::20]
+    del results
+    assert resident() < full - 350 * MIB
+    assert [set(result.tolist()) for result in kept] == [{n} for n in range(0, 400, 20)] * 2
+
+
+def test_results_of_another_size_do_not_raise_the_peak(cpu):
+    with gpupool.Pool([cpu]) as pool:
+        results = pool.map(np.ones, [MIB] * 50)
+        full = resident()
+        del results
+        results = pool.map(np.ones, [MIB // 2] * 100)
+        assert resident() < full + 150 * MIB
+        assert all(result.all() for result in results)
