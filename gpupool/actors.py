@@ -273,8 +273,8 @@ class Life(Sink):
                 continue
             call.attempts += call.row.attempts
             if call.attempts <= self._retries:
-                if error.device and call.attempts >= min(2, self._retries):
-                    avoid = error.device.index
+                if call.row.job.home and call.attempts >= min(2, self._retries):
+                    avoid = call.row.job.home.worker
             elif call.future:
                 error.attempts = call.attempts
                 call.future._fail(error)  # and so it is not claimed again

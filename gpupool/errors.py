@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -94,5 +95,6 @@ def locate(error: BaseException, index: int | None, device: DeviceInfo | None) -
     if isinstance(error, GpuPoolError):
         error.index, error.device = index, device or error.device
     item = "the task" if index is None else f"item {index}"
-    error.add_note(f"gpupool: raised by {item}" + (f" on {device}" if device else ""))
+    with contextlib.suppress(AttributeError):  # a frozen dataclass
+        error.add_note(f"gpupool: raised by {item}" + (f" on {device}" if device else ""))
     return error

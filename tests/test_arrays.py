@@ -422,7 +422,8 @@ def test_results_are_ordinary_arrays_that_outlive_the_pool(cpu, kind):
     assert_all_same(results, arrays)
     assert_same(tail, arrays[-1][5:])
     assert_all_same(pickle.loads(pickle.dumps(results)), arrays)
-    assert all(sys.getsizeof(x) >= x.nbytes for x in results)  # none keeps a whole chunk alive
+    # None keeps a whole chunk alive. test_heap.py shows that of the large ones.
+    assert all(sys.getsizeof(x) >= x.nbytes for x in results[:50])
     results[0][:] = 0
     assert_all_same(results[1:], arrays[1:])
 

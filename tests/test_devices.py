@@ -52,7 +52,7 @@ MACHINE = [
         (MACHINE[2], [2]),
         ((MACHINE[1], 0), [1, 0]),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_what_a_pool_opens(selection, indexes):
     assert [device.index for device in for_pool(selection, MACHINE)] == indexes
@@ -70,7 +70,11 @@ def test_one_bus_address_under_two_names_is_one_gpu():
     assert for_pool("gpu", [MACHINE[0], elsewhere]) == [MACHINE[0], elsewhere]
 
 
-@pytest.mark.parametrize("selection", [["gpu"], [1.0], [True], 2.5, [[0]]], ids=str)
+@pytest.mark.parametrize(
+    "selection",
+    [["gpu"], [1.0], [True], 2.5, [[0]]],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
 def test_a_wrong_selection_shows_the_right_forms(selection):
     with pytest.raises(TypeError, match="list of indexes"):
         for_pool(selection, MACHINE)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import uuid
 
 import numpy as np
 import psutil
@@ -58,7 +59,8 @@ def test_a_fault_in_a_task(pool, driver, caplog, stage, kind):
     if stage in PYTHON_STAGES:
         task, argument = python_task(driver)
     else:
-        task, argument = kernel_task(f"new_{kind}" if stage == "build" else "twice")
+        # A name that no compiler cache has seen, so that there is a build to go wrong.
+        task, argument = kernel_task(f"new_{uuid.uuid4().hex}" if stage == "build" else "twice")
     # Waiting without the GIL, in a task or for a kernel, looks like work.
     looks_like_work = kind == "hang" and stage in (*PYTHON_STAGES, "launch")
     view = pool.options(task_timeout=3 if looks_like_work else None)

@@ -74,7 +74,7 @@ def test_out_names_the_outputs_of_a_kernel_with_no_const(pool):
 
 def test_a_kernel_with_no_output_gives_none(pool):
     assert pool.map(Kernel("kernel void k(global const float *x) {}"), [X] * 9) == [None] * 9
-    assert run(pool, Kernel("kernel void k() {}", grid=1)) is None
+    assert run(pool, Kernel("kernel void k(int n) {}", grid=1), 3) is None
 
 
 @pytest.mark.parametrize("size", [7, 100_001])
@@ -175,7 +175,8 @@ def test_constant_and_broadcast_arrays_may_have_any_length(pool):
     ids=lambda value: value if isinstance(value, str) else str(value.dtype),
 )
 def test_the_compiler_says_what_each_pointer_takes(pool, prelude, name, array):
-    assert_equal(run(pool, copy(name, prelude), array), array)
+    defined = np.s_[:, :3] if name == "float3" else ...  # a copy may skip the padding
+    assert_equal(run(pool, copy(name, prelude), array)[defined], array[defined])
     with pytest.raises(TypeError, match=r"copy: parameter 'x' is .*\*, but the array is int16"):
         run(pool, copy(name, prelude), X.astype(np.int16))
 

@@ -252,9 +252,11 @@ def test_the_thread_that_made_the_pool_ends(cpu):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_caller_leaves_nothing(start, private_tmp, number):
+    before = os.listdir(private_tmp)
     caller = start("""
-        import subprocess
+        import subprocess, warnings
 
+        warnings.simplefilter("ignore", DeprecationWarning)  # of fork with threads
         pool = gpupool.Pool("cpu", workers_per_device=2).start()
         if (copy := os.fork()) == 0:  # it inherits the caller's descriptors, and outlives it
             time.sleep(1000)
@@ -274,7 +276,7 @@ def test_a_killed_caller_leaves_nothing(start, private_tmp, number):
         assert all_gone(processes)
     finally:
         copy.kill()
-    assert os.listdir(private_tmp) == []
+    assert os.listdir(private_tmp) == before
 
 
 def maps(process):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.blocks.overlap import is_hdf5, overlaps, row_for_row
-from gpupool.blocks.split import Split, along
+from gpupool.blocks.overlap import overlaps, row_for_row
+from gpupool.blocks.split import Split, along, is_hdf5
 from gpupool.transport.copying import Copies
 from gpupool.transport.segments import Array, Ref, segment_of
 

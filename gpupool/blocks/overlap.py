@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gpupool.blocks.split import along
+from gpupool.blocks.split import along, is_hdf5
 from gpupool.transport.segments import Array
 
 _EFFORT = 100_000
@@ -39,10 +39,6 @@ def row_for_row(out: Any, out_axis: int, source: Any, axis: int) -> bool:
     low, high = byte_bounds(out[along(out_axis, 0, 1)])
     other_low, other_high = byte_bounds(source[along(axis, 0, 1)])
     return bool(max(high + shift, other_high) - min(low + shift, other_low) <= abs(stride))
-
-
-def is_hdf5(array: Any) -> bool:
-    return hasattr(array, "write_direct")
 
 
 def _identity(array: Any) -> tuple[str, Any]:

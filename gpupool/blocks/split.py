@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from gpupool.coordinator.heap import Heap
 from gpupool.transport.segments import Array, Broadcast, segment_of
 
 _BLOCKS = 64
@@ -29,6 +30,21 @@ _FROM_SCIPY = {"nearest": "edge", "mirror": "reflect", "grid-wrap": "wrap"}
 
 def along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, stop),)
+
+
+def is_hdf5(array: Any) -> bool:
+    return hasattr(array, "write_direct")
+
+
+def _load(source: Any, index: tuple[slice, ...]) -> Array:
+    if not is_hdf5(source) or source.dtype.kind not in "biufc" or not source.size:
+        part: Array = np.asanyarray(source[index])
+        return part
+    # Into memory that is given back with the block, where malloc would keep two blocks' worth.
+    shape = np.broadcast_to(0, source.shape)[index].shape
+    part = Heap().empty(shape, source.dtype)
+    source.read_direct(part, index)
+    return part
 
 
 class Split:
@@ -128,7 +144,7 @@ class Split:
     def _slice(self, position: int, start: int, stop: int) -> Array:
         source, index = self.arguments[position], along(self.axes[position], start, stop)
         if not isinstance(source, np.ndarray):
-            part: Array = self.files.submit(lambda: np.asanyarray(source[index])).result()
+            part: Array = self.files.submit(_load, source, index).result()
             return part
         part = source[index]
         if self.halo and segment_of(part):

@@ -15,10 +15,25 @@ class Condition(_thread.RLock):  # type: ignore[misc]
 
     __slots__ = ("_waiters",)
 
-    wait: Callable[..., bool] = threading.Condition.wait
     wait_for: Callable[..., Any] = threading.Condition.wait_for
     notify: Callable[..., None] = threading.Condition.notify
     notify_all: Callable[..., None] = threading.Condition.notify_all
 
     def __init__(self) -> None:
         self._waiters: list[object] = []
+
+    def wait(self, timeout: float | None = None) -> bool:
+        waiter, saved = threading.Lock(), list[object]()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        this: Any = self
+        try:
+            saved.extend(
+                map(type(this)._release_save, [self])
+            )  # one call, so nothing comes between
+            return waiter.acquire(True, -1 if timeout is None else max(timeout, 0))
+        finally:
+            if saved:
+                this._acquire_restore(saved[0])
+            if waiter in self._waiters:
+                self._waiters.remove(waiter)

@@ -14,16 +14,18 @@ from gpupool.coordinator.model import Row
 from gpupool.errors import GpuPoolError
 from gpupool.transport.copying import Threads
 
+_CALLBACK_THREADS = 32  # one callback may wait for another
+
 
 class Dispatcher(abc.ABC):
     budget: Budget
     threads: Threads  # for copies
-    callbacks: Threads
     finished: threading.Event
 
     def __init__(self) -> None:
         self._pid = os.getpid()
         self.heap = Heap()
+        self.callbacks = Threads("gpupool-callback", _CALLBACK_THREADS)
 
     @property
     def forked(self) -> bool:

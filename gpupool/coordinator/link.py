@@ -67,7 +67,11 @@ class Link:
         with self._control_lock, contextlib.suppress(ConnectionError):
             for segment in segments:
                 if segment and self._adopt(segment) and self.child.control.fileno() >= 0:
-                    tell(self.child.control, Attach(segment.id, segment.size), segment.fd)
+                    try:
+                        tell(self.child.control, Attach(segment.id, segment.size), segment.fd)
+                    except OSError:
+                        self.forget(segment.id)  # or the worker would wait for it for ever
+                        raise
 
     def introduce(self, task: Task) -> None:
         if self._adopt(task):

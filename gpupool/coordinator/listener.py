@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 from collections.abc import Callable
 
@@ -23,6 +24,8 @@ class Listener:
             child.control.fileno(): self._read_notices,
         }
         self.waiters: list[Callable[[str], object]] = []  # for a stack
+        self._hung_up = select.poll()
+        self._hung_up.register(child.control, select.POLLHUP)
         self._stack = ""
         self._patience = 0.0
 
@@ -56,6 +59,8 @@ class Listener:
 
     def _read_notices(self) -> bool:
         while True:
+            if self._relay.full and not self._hung_up.poll(1):
+                return True  # the task waits for a slow handler, as it would in the caller
             try:
                 data = self._child.control.recv(messages.CONTROL_BYTES, socket.MSG_DONTWAIT)
             except BlockingIOError:
@@ -66,4 +71,4 @@ class Listener:
                 self._on_hang_up()
                 return False
             if isinstance(message := messages.decode(data), messages.Notice):
-                self._relay.notice(message)
+                self._relay.notice(message, len(data))

@@ -54,6 +54,7 @@ _LONGEST_TICK = 0.1  # a longer gap means that the caller was suspended
 _QUIET_SECONDS = 1.0
 _SWEEP_SECONDS = 0.5
 _JOIN_SECONDS = 2.0
+_NOTABLE_BYTES = 16 << 10
 _COPY_THREADS = 16
 
 
@@ -79,7 +80,6 @@ class Coordinator(Dispatcher):
         self.budget = Budget(half)
         self.heap = Heap(half // 2, lambda: self.post(int))
         self.threads = Threads("gpupool-copy", copiers)
-        self.callbacks = Threads("gpupool-callback", 1)
         self.relay = Relay()
         self.supervisor = Supervisor(self, config)
         self.finished = threading.Event()
@@ -120,7 +120,7 @@ class Coordinator(Dispatcher):
     def add(self, rows: Sequence[Row]) -> None:
         held = sum([row.held for row in rows])
         with self._lock:
-            if not self.post(self.scheduler.rows_added, rows):
+            if not self.post(self._added, rows):
                 raise PoolClosedError("the pool has been closed.")
             if held:
                 self.budget.change(unfinished=held)
@@ -165,8 +165,17 @@ class Coordinator(Dispatcher):
             heard = True
             link = self.supervisor.links.get(frames[0])
             if link and link.doom is None:
-                self._handle(link, decode(frames[1]), frames[2:])
+                message = decode(frames[1])
+                if type(message) is Answer and len(frames[1]) > _NOTABLE_BYTES:
+                    # Results that are not arrays count too.
+                    message = message._replace(result_bytes=message.result_bytes + len(frames[1]))
+                self._handle(link, message, frames[2:])
         return heard
+
+    def _added(self, rows: Sequence[Row]) -> None:
+        # Another thread may have cancelled a row on its way here.
+        self._refund(sum([row.held for row in rows if row.ended]))
+        self.scheduler.rows_added(rows)
 
     def _run(self, children: dict[int, Child]) -> None:
         reason = "the pool was terminated before this task ended."
@@ -322,6 +331,9 @@ class Coordinator(Dispatcher):
         try:
             self._let_go([row for row in delivery.rows if row])
             staging.deliver(delivery, self.heap, self.threads)
+        except BaseException as error:  # the caller must not be left waiting
+            for row in filter(None, delivery.rows):
+                row.job.sink.fail(row, error)
         finally:
             report(self._delivered, delivery.chunk, start, time.monotonic())
 
@@ -346,7 +358,10 @@ class Coordinator(Dispatcher):
     def _let_go(self, rows: list[Row]) -> None:
         for row in rows:
             row.parcel = None
-        if held := sum([row.held for row in rows if row.added]):
+        self._refund(sum([row.held for row in rows if row.added]))
+
+    def _refund(self, held: int) -> None:
+        if held:
             with self._lock:  # after `add` has charged them
                 self.budget.change(unfinished=-held)
 

@@ -62,7 +62,7 @@ class Loss:
 class Home:
     """One stay of an actor on one worker. Its rows run in order, and are never retried."""
 
-    avoid: int | None = None  # a device
+    avoid: int | None = None  # a worker, and its device
     worker: int | None = None
     loss: Loss | None = None
 
@@ -80,6 +80,7 @@ class Job(NamedTuple):
     source: Source | None = None
     home: Home | None = None
     direct: bool = False  # workers may write its results into a shared `out`
+    writes: bool = False  # its task may write to the caller's shared arrays
 
     def pace(self, worker: int) -> Pace | None:
         pace: Pace | None = self.task.paces.get((worker, self.direct))
@@ -102,6 +103,8 @@ class Row:
     avoid: tuple[int, ...] = ()  # the devices where that happened
     starved = False  # it ran out of device memory once
     backed_up = False
+    straggler: Chunk | None = None  # the chunk that it was taken from, while that still runs
+    mishaps = 0  # crashes of a worker that had been sent it, but had not begun it
 
     def __init__(
         self,

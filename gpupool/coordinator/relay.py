@@ -26,6 +26,7 @@ log = logging.getLogger("gpupool")
 
 _PIPE_BYTES = 1 << 20  # all that a pipe can hold
 _BACKLOG_BYTES = 4 << 20
+_NOTICE_WEIGHT = 32  # a record takes far longer to handle than its text does to print
 
 
 class Relay(threading.Thread):
@@ -46,8 +47,19 @@ class Relay(threading.Thread):
     def warn(self, message: str, *args: object) -> None:
         self._queue(log.warning, message, *args)
 
-    def notice(self, notice: Notice) -> None:
-        self._queue(self._log if notice.kind == "log" else self._warn, notice.fields)
+    @property
+    def full(self) -> bool:
+        return self._bytes_read - self._bytes_printed > _BACKLOG_BYTES
+
+    def notice(self, notice: Notice, nbytes: int) -> None:
+        weight = _NOTICE_WEIGHT * nbytes
+
+        def forward() -> None:
+            self._bytes_printed += weight
+            (self._log if notice.kind == "log" else self._warn)(notice.fields)
+
+        self._bytes_read += weight
+        self._queue(forward)
 
     def reader(self, fd: int, stream: str) -> Callable[[], bool]:
         """A function that forwards what the pipe holds, and says whether it is still open."""
@@ -56,7 +68,7 @@ class Relay(threading.Thread):
         hung_up.register(fd, select.POLLHUP)
 
         def read() -> bool:
-            if self._bytes_read - self._bytes_printed > _BACKLOG_BYTES and not hung_up.poll(1):
+            if self.full and not hung_up.poll(1):
                 return True  # the task waits for a slow screen, as it would in the caller
             try:
                 data = os.read(fd, _PIPE_BYTES)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +42,7 @@ CHUNK_REACH = 64 << 20
 CHUNK_SECONDS = 0.005
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
 ABORT_GRACE = 0.1  # a task that ends this soon is not worth a new worker
+MISHAPS = 5
 FIRST_ROOM = 32 << 20  # for the results of a task not seen before
 
 
@@ -100,6 +102,7 @@ class Scheduler:
     # Events
 
     def rows_added(self, rows: Sequence[Row]) -> None:
+        rows = [row for row in rows if not row.ended]
         self.unfinished += len(rows)
         for row in rows:
             row.added = True
@@ -113,6 +116,8 @@ class Scheduler:
 
     def rows_cancelled(self, rows: Iterable[Row], abort: bool, now: float) -> None:
         for row in rows:
+            if abort and row.straggler:
+                row.straggler.aborted.setdefault(row, now)
             if row.ended:
                 continue
             row.unwanted = True
@@ -218,7 +223,9 @@ class Scheduler:
             if worker.state is not State.READY or not worker.chunks or not worker.chunks[0].sent:
                 continue
             head = worker.chunks[0]
-            aborted = [when for row, when in head.aborted.items() if row.chunk is head]
+            aborted = [
+                when for row, when in head.aborted.items() if head in (row.chunk, row.straggler)
+            ]
             if aborted and now > max(min(aborted), worker.since) + ABORT_GRACE:
                 self._replace(worker, Replace(worker.index, "abort"))
             elif (len(worker.chunks) > 1 or len(head.rows) - head.answered > 1) and (
@@ -266,9 +273,15 @@ class Scheduler:
             reasons = dict.fromkeys(self.workers[i].retirement for i in sorted(job.workers))
             return NoDeviceError("no device is left to run this task.\n" + "\n".join(reasons))
         if home:
+            shunned = None if home.avoid is None else self.workers[home.avoid].device
             worker = min(
                 (self.workers[i] for i in sorted(alive)),
-                key=lambda w: (w.device == home.avoid, w.state is State.DOOMED, len(w.homes)),
+                key=lambda w: (
+                    w.device == shunned,
+                    w.index == home.avoid,
+                    w.state is State.DOOMED,
+                    len(w.homes),
+                ),
             )
             home.worker = worker.index
             worker.homes.add(home)
@@ -411,7 +424,9 @@ class Scheduler:
             harmless = job.task.kind is Kind.KERNEL and not head.direct
             if not (pace and harmless and fast.index in job.workers and not fast.homes):
                 continue
-            rows = [row for row in head.unanswered() if not (row.backed_up or row.careful)]
+            # A lone call is left where it is: no job waits for it, and it would hold two devices.
+            rows = [row for row in head.unanswered() if row.index is not None]
+            rows = [row for row in rows if not (row.backed_up or row.careful)]
             seconds = pace.seconds(len(rows), sum(row.nbytes for row in rows))
             if not rows or head.estimate < 2 * seconds:
                 continue
@@ -422,7 +437,8 @@ class Scheduler:
                 if chunk.sent and chunk.job == job:
                     rows += [row for row in chunk.unanswered() if not row.backed_up]
             for row in rows:
-                row.backed_up, row.avoid = True, (*row.avoid, slow.device)
+                row.backed_up, row.straggler = True, row.chunk
+                row.avoid += (slow.device,)
             self._requeue(rows)
 
     # Endings
@@ -436,6 +452,12 @@ class Scheduler:
                 row.avoid += (self.workers[chunk.worker].device,)
             # A kernel is asynchronous, so with several rows in flight any may be at fault.
             row.careful |= culprit or loss.row < 0
+        elif chunk.sent and loss.cause == "crash" and loss.signal != signal.SIGKILL and loss.idle:
+            # Receiving the row may be what kills the worker, and that must not go on for ever.
+            row.mishaps += 1
+            row.careful |= row.mishaps > 1
+            if row.mishaps >= MISHAPS:
+                return False
         if row.job.once and begun:
             row.attempts = 1
             return False
@@ -472,6 +494,9 @@ class Scheduler:
         worker = self.workers[chunk.worker]
         worker.chunks.remove(chunk)
         chunk.closed = True
+        for row in chunk.rows:
+            if row.straggler is chunk:
+                row.straggler = None
         if kept and chunk.inputs.area:
             worker.kept[chunk.id] = chunk.inputs
         elif chunk.staged:

@@ -9,6 +9,9 @@ import psutil
 from gpupool.transport.status import Phase, Status
 
 _SHORT_CALLS = (Phase.UPLOAD, Phase.DOWNLOAD, Phase.RELEASE)
+# Imports and builds are not the task's own running time, but they too can hang.
+_LOADING = (Phase.LOAD, Phase.BUILD)
+_LOADING_SECONDS = 10.0
 # A thread that waits for the GIL wakes every few milliseconds, so a frozen process is not at zero.
 _IDLE_CPU_SHARE = 0.05
 _CPU_CLOCK_STEPS = 0.03
@@ -19,6 +22,7 @@ class Watchdog:
 
     def __init__(self, stall_timeout: float | None, pid: int) -> None:
         self._stall_timeout, self._pid = stall_timeout, pid
+        self._allowance = min(_LOADING_SECONDS, stall_timeout or _LOADING_SECONDS)
         self.rest()
 
     def rest(self) -> None:
@@ -37,8 +41,9 @@ class Watchdog:
         if last is None or now.step != last.step:
             self.running = self._in_phase = self._frozen = 0.0
             return None
-        self.running += seconds
         self._in_phase = self._in_phase + seconds if now.phase == last.phase else 0.0
+        loading = now.phase in _LOADING and self._in_phase < self._allowance
+        self.running += 0.0 if loading else seconds
         if timeout is not None and self.running > timeout:
             return f"ran for more than task_timeout={timeout:g} s"
         if self._stall_timeout is None:

@@ -45,7 +45,6 @@ class ClusterDispatcher(Dispatcher):
         super().__init__()
         self.budget = Budget(memory_limit)
         self.threads = Threads("gpupool-copy", _COPY_THREADS)
-        self.callbacks = Threads("gpupool-callback", 1)
         self.finished = threading.Event()
         self._cluster = cluster
         self._couriers = Threads("gpupool-chunk", _CHUNK_THREADS)

@@ -52,6 +52,8 @@ class Engine(Backend):
         if selection is None:
             return self.everywhere
         if isinstance(selection, WorkerInfo):
+            if self.devices[selection.index :][:1] != [selection.device]:
+                raise NoDeviceError(f"worker {selection.index} belongs to another pool.")
             return frozenset([selection.index])
         chosen = matching(selection, self.devices)
         if workers := frozenset(i for i, device in enumerate(self.devices) if device in chosen):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -63,11 +62,20 @@ class TaskFuture(Future[T]):
         self._check_process()
         return super().exception(timeout)
 
-    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        if self.done():
-            super().add_done_callback(fn)
-        else:
-            super().add_done_callback(functools.partial(_call_back, self._coordinator, fn))
+    def _invoke_callbacks(self) -> None:
+        """On a thread that delivers no results, so that a callback may submit and wait."""
+        if not self._done_callbacks:
+            return
+        release = self._coordinator.hold()
+
+        def call() -> None:
+            try:
+                Future._invoke_callbacks(self)  # type: ignore[attr-defined]
+            finally:
+                release()
+
+        if not self._coordinator.callbacks.run(call):
+            call()
 
     def _check_process(self) -> None:
         if self._row is not None:  # not `done()`, whose lock may have been held at the fork
@@ -99,20 +107,6 @@ class TaskFuture(Future[T]):
     def _let_go(self) -> Row | None:
         row, self._row = self._row, None
         return row
-
-
-def _call_back(coordinator: Dispatcher, fn: Callable[[Any], object], future: Future[Any]) -> None:
-    # On a thread of its own, so that a callback may submit and wait.
-    release = coordinator.hold()
-
-    def call() -> None:
-        try:
-            fn(future)
-        finally:
-            release()
-
-    if not coordinator.callbacks.run(call):
-        call()
 
 
 class FutureSink(Sink):

@@ -111,7 +111,7 @@ class Gather(Sink):
         """Once a call has returned, nothing may still be writing to the caller's arrays."""
         if self._unfinished:
             with self._changed:
-                if self.borrows or any(row.job.once for row in self._unfinished):
+                if self.borrows or any(row.job.writes for row in self._unfinished):
                     self._changed.wait_for(lambda: not self._unfinished)
 
     def _end(self, rows: Sequence[Row]) -> None:

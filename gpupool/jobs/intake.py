@@ -142,7 +142,7 @@ class Intake:
         once = writes and not settings.retries_chosen
         sink, chunksize, source = self._terms
         terms = (settings.retries, settings.task_timeout, once, chunksize, source)
-        return Job(task, sink, workers, *terms)
+        return Job(task, sink, workers, *terms, writes=writes)
 
 
 def _seen(value: Any) -> Any:

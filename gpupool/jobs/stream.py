@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import threading
 import time
@@ -39,19 +40,21 @@ class Window(Sink):
         self._end: _Failed | None = None  # what follows the last row
         self._closed = False
         self._changed = Condition()
+        self._hold: Callable[[], Callable[[], object]] = lambda: int
         self._release: Callable[[], object] = int
 
     def feed(self, rows: Iterator[Row], finite: bool) -> None:
         # Closing the pool waits for a finite input to be read, as far as the window allows.
-        hold = self._coordinator.hold if finite else lambda: int
-        self._release = hold()
+        if finite:
+            self._hold = self._coordinator.hold
+        self._release = self._hold()
         try:
-            threading.Thread(None, self._feed, "gpupool-feed", (rows, hold), daemon=True).start()
+            threading.Thread(None, self._feed, "gpupool-feed", (rows,), daemon=True).start()
         except BaseException:
             self.close(abort=True)
             raise
 
-    def _feed(self, rows: Iterator[Row], hold: Callable[[], Callable[[], object]]) -> None:
+    def _feed(self, rows: Iterator[Row]) -> None:
         end: BaseException = StopIteration()
         try:
             for row in rows:
@@ -63,7 +66,7 @@ class Window(Sink):
                     self._added, self._input_bytes = self._added + 1, row.held
                     del row
                     if self._full(1):
-                        self._wait_for_room(hold)
+                        self._wait_for_room()
                     if self._closed:
                         return
         except BaseException as error:
@@ -74,14 +77,14 @@ class Window(Sink):
                 self._changed.notify_all()
             self._release()
 
-    def _wait_for_room(self, hold: Callable[[], Callable[[], object]]) -> None:
+    def _wait_for_room(self) -> None:
         while self._full(0.5) and not self._closed and not self._coordinator.finished.is_set():
             if not self._unfinished:  # only the reader can make room now
                 self._release()
                 self._release = int
             self._changed.wait(0.1)
         if self._release is int:
-            self._release = hold()
+            self._release = self._hold()
 
     def _full(self, share: float) -> bool:
         ahead, each = self._added - self._read, self._input_bytes + self._result_bytes
@@ -115,7 +118,7 @@ class Window(Sink):
             self._added += 1
             self._put(index, error, 0)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._closed or not self._full(1))
+            self._wait_for_room()
 
     def _put(self, index: int | None, value: Any, nbytes: int) -> None:
         self._ready[index if self._ordered and index is not None else self.ended] = (value, nbytes)
@@ -176,7 +179,14 @@ class Stream(Generic[T]):
         cleanup = contextlib.ExitStack()
         cleanup.enter_context(showing(progress, lambda: (window.ended, total)))
         cleanup.callback(window.close)
-        self.close = weakref.finalize(self, cleanup.close)
+        self._cleanup = cleanup
+        # The collector may run on a thread that holds any lock, so another does the work.
+        self._finalizer = weakref.finalize(self, _thread.start_new_thread, cleanup.close, ())
+        self._finalizer.atexit = False
+
+    def close(self) -> None:
+        self._finalizer.detach()
+        self._cleanup.close()
 
     def __iter__(self) -> Self:
         return self

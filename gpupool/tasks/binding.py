@@ -86,6 +86,9 @@ class Binding:
         if key is not None:
             if len(self._known) >= _KNOWN_CALLS:
                 self._known.clear()
+            given = (*call.args, *call.kwargs.values())
+            if sum(type(value) is np.ndarray for value in given) > len(self._arrays):
+                return launch  # a vector was passed as an array, whose content counts
             names = [name for name in self._input_names if name not in call.kwargs]
             positions = {name: at for at, name in enumerate((*names, *call.kwargs))}
             arrays = [(self._indexes[p.name], positions[p.name]) for p in self._arrays]
@@ -117,8 +120,9 @@ class Binding:
         values = self._assign(call)
         lead: Shape | None = None  # the shape, in elements, of the first array
         for parameter in self._arrays:
+            is_table = parameter.space == "constant" or self._is_broadcast(values[parameter.name])
             shape = self._elements(parameter, values)
-            if parameter.space == "constant" or self._is_broadcast(values[parameter.name]):
+            if is_table:
                 continue
             if lead is None:
                 lead, leader = shape, parameter.name

@@ -21,13 +21,11 @@ from gpupool.transport.messages import Kind, Resident
 from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Pickler, pack_call
 from gpupool.transport.segments import (
     Access,
-    Array,
     Ref,
+    Segment,
     next_id,
-    segment_of,
-    shared_zeros,
 )
-from gpupool.transport.tables import DENSE, is_native
+from gpupool.transport.tables import DENSE, is_native, round_up
 
 _INLINE_BYTES = 256 << 10
 _CACHED_TASKS = 64
@@ -49,7 +47,7 @@ class Task:
         self.needs_fp64 = kind is Kind.KERNEL and function.needs_fp64
         merges = kind is Kind.KERNEL and function.elementwise
         self.align = DENSE if merges else ALIGN
-        code_leaves, bound_leaves = ([_freeze(x) for x in p.leaves] for p in (code, bound))
+        code_leaves, bound_leaves = _freeze(list(code.leaves)), _freeze(list(bound.leaves))
         self.refs = tuple(leaf for leaf in code_leaves + bound_leaves if type(leaf) is Ref)
         self.message = Resident(
             self.id,
@@ -175,13 +173,22 @@ def fingerprint(parcel: Parcel) -> bytes:
     return digest.digest()
 
 
-def _freeze(leaf: Any) -> Array | Any:
-    if type(leaf) is not np.ndarray:
-        return leaf
-    if leaf.nbytes < _INLINE_BYTES and is_native(leaf.dtype):  # pickling would swap the bytes
-        return leaf.copy()
-    frozen = shared_zeros(leaf.shape, leaf.dtype)
-    frozen[...] = leaf
-    segment = segment_of(frozen)
-    assert segment is not None
-    return Ref.to(frozen, segment, Access.BOUND)
+def _freeze(leaves: list[Any]) -> list[Any]:
+    """Snapshots of the arrays. The large ones share one segment, and so one descriptor."""
+    frozen = list(leaves)
+    offsets, size = {}, 0
+    for position, leaf in enumerate(leaves):
+        if type(leaf) is not np.ndarray:
+            continue
+        if leaf.nbytes < _INLINE_BYTES and is_native(leaf.dtype):  # pickling would swap the bytes
+            frozen[position] = leaf.copy()
+        else:
+            offsets[position], size = size, size + round_up(leaf.nbytes)
+    if offsets:
+        segment = Segment(size)
+        for position, offset in offsets.items():
+            leaf = leaves[position]
+            snapshot = np.ndarray(leaf.shape, leaf.dtype, np.asarray(segment), offset)
+            snapshot[...] = leaf
+            frozen[position] = Ref.to(snapshot, segment, Access.BOUND)
+    return frozen

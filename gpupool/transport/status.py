@@ -20,6 +20,7 @@ class Phase(enum.IntEnum):
     DOWNLOAD = 6
     PICKLE = 7
     RELEASE = 8
+    LOAD = 9  # a task's first use: its imports, and a Kernel's build
 
 
 class Status(NamedTuple):

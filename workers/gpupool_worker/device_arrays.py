@@ -48,22 +48,24 @@ class DeviceArrays:
     def __init__(self, device: Device, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
 
-    def place(self, flight: Flight, value: Any) -> Any:
+    def place(self, flight: Flight, value: Any, seen: set[int]) -> Any:
         """The value with its arrays, also those in lists, tuples and dicts, on the device."""
         if isinstance(value, np.ndarray):
-            return self._upload(flight, value)
+            is_first = id(value) not in seen  # each mention of an array gets its own buffer
+            seen.add(id(value))
+            return self._upload(flight, value, is_first)
         if isinstance(value, dict):
             placed = copy.copy(value)
             for key, item in value.items():
-                placed[key] = self.place(flight, item)
+                placed[key] = self.place(flight, item, seen)
             return placed
         if type(value) in (list, tuple):
-            return type(value)([self.place(flight, item) for item in value])
+            return type(value)([self.place(flight, item, seen) for item in value])
         if isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make([self.place(flight, item) for item in value])
+            return value._make([self.place(flight, item, seen) for item in value])
         return value
 
-    def _upload(self, flight: Flight, given: Array) -> Any:
+    def _upload(self, flight: Flight, given: Array, in_place: bool) -> Any:
         device, transfers = self._device, self._transfers
         constant = transfers.constants.get(id(given))
         host = given if constant else for_device(given)
@@ -71,7 +73,7 @@ class DeviceArrays:
         kind, data = DeviceArray, None
         if constant and constant.broadcast:
             kind, data = _Broadcast, transfers.resident(constant)
-        elif host.base is flight.inputs and (data := transfers.wrap(flight, host)):
+        elif in_place and host.base is flight.inputs and (data := transfers.wrap(flight, host)):
             pass
         elif nbytes:
             # From the tasks' own pool and filled in order on their queue, so the task may keep it.

@@ -46,6 +46,7 @@ class Flight:
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
         self.since = time.monotonic()  # when the time of its unanswered rows began
+        self._began = self.since
         self._entries: list[Run | Deferred] = []
         self._small: list[Parcel] = []
         self._timed: list[tuple[str, Any, Any]] = []
@@ -77,7 +78,10 @@ class Flight:
         self._small.append(Parcel(BARE, (array.copy(),), [BARE, array.dtype], array.nbytes))
 
     def add_entries(self, entries: Sequence[Run | Deferred]) -> None:
-        self._write_small(len(self._small))
+        if self._small:
+            # The last row may not be settled yet, and an answer cannot end inside a run.
+            self._write_small(len(self._small) - 1)
+            self._write_small(1)
         self._entries += entries
 
     def add_error(self, position: int, error: BaseException, placed: bool = False) -> None:
@@ -135,11 +139,13 @@ class Flight:
         """Let go of the driver's objects. Gives a reference that lives if a task kept an input."""
         if self._clock:
             with contextlib.suppress(cl.Error):  # an event that failed has no times
-                host_time, event = self._clock
+                now, (host_time, event) = time.monotonic(), self._clock
                 zero = host_time - event.get_profiling_info(_QUEUED) * 1e-9
                 for lane, first, last in self._timed:
                     start, end = first.get_profiling_info(_START), last.get_profiling_info(_END)
-                    self._spans.append((lane, zero + start * 1e-9, zero + end * 1e-9))
+                    start, end = max(zero + start * 1e-9, self._began), min(zero + end * 1e-9, now)
+                    if start < end:  # drivers give some commands, such as markers, wild times
+                        self._spans.append((lane, start, end))
         assert self.inputs is not None
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []

@@ -67,7 +67,7 @@ class Flights(deque[Flight]):
         if device.queue_seen or flight.keep:  # what it queued may still be using the staging area
             flight.track(device.compute, cl.enqueue_marker(device.compute))
         flight.add_error(position, error)
-        error.__traceback__ = None  # its frames hold the row's arguments
+        error.with_traceback(None)  # its frames hold the row's arguments
 
     def land_all(self) -> None:
         while self:

@@ -110,7 +110,7 @@ class Functions:
         if on_device:
             # Behind another row's kernel, even a short call may have to wait.
             page[PHASE] = Phase.UPLOAD if page[ROW] >= 0 else _RUN
-            args, kwargs = self._arrays.place(flight, (args, kwargs))
+            args, kwargs = self._arrays.place(flight, (args, kwargs), set())
             first = cl.enqueue_marker(compute)
         began = time.monotonic()
         value = self._unlocked(function, args, kwargs, False)

@@ -117,7 +117,10 @@ class Launcher:
         downloads, wrapped = [], []
         for index, argument in enumerate(launch.arguments):
             if isinstance(argument, np.ndarray):
-                buffer = transfers.upload(flight, compute, argument, waits, prepared.written[index])
+                written = prepared.written[index]
+                if written and sum(other is argument for other in launch.arguments) > 1:
+                    argument = argument.copy()  # a CPU would write where the other one reads
+                buffer = transfers.upload(flight, compute, argument, waits, written)
             elif type(argument) is not Output:
                 prepared.set_value(index, argument)
                 continue

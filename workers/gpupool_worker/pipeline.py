@@ -104,13 +104,12 @@ class Pipeline:
             self._transfers.free_caches()
             self._launcher.slabs.free()
 
-        page[CHUNK], page[ROW], page[PHASE] = work.chunk, -1, Phase.UNPICKLE
+        alone = not flights and (kind == Kind.PLAIN or sum(len(run[0]) for run in work.runs) == 1)
+        page[CHUNK], page[ROW], page[PHASE] = work.chunk, 0 if alone else -1, Phase.UNPICKLE
         page[STEP] += 1
         pin, memory = kind != Kind.PLAIN, self.residents.memory
         flight = Flight(work, memory(work.inputs, pin), memory(work.results, pin))
         flights.append(flight)
-        if len(flights) == 1 and (flight.limit == 1 or kind == Kind.PLAIN):
-            page[ROW] = 0
         if self._prepare(flight, task):
             self._run(flight, task, pin)
         if len(flights) > 1 or flight.limit > 1:
@@ -129,6 +128,7 @@ class Pipeline:
         if task.function is not None and (task.prepared or not is_kernel):
             by_value.reinstate(task.classes)
             return True
+        self._page[PHASE] = Phase.LOAD
         try:
             if task.function is None:
                 self.residents.load(task)

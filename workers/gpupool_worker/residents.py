@@ -115,7 +115,8 @@ class Residents:
         task.has_bound = bool(leaves) or isinstance(skeleton, bytes)
         task.bound = [self.resolve(leaf, pin=True) for leaf in leaves]
         for leaf, array in zip(leaves, task.bound, strict=True):
-            if _is_snapshot(leaf):
+            if _is_snapshot(leaf) and task.message.kind != messages.Kind.PLAIN:
+                array.flags.writeable = False  # every row gets this one, if it stays on the host
                 self._transfers.constants[id(array)] = Constant(array, broadcast=False)
         task.function = function
         return list(unpickler.namespaces.values())

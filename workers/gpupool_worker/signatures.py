@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,13 +44,26 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     if kernel.exact and device.handle.single_fp_config & rounding:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
-    program = device.build(source, options)
-    name = _choose(kernel.name, _kernel_names(program))
+    try:
+        program = device.build(source, options)
+    except BuildError as error:
+        if not kernel.path:
+            raise
+        # NVIDIA's compiler ignores #line, and counts it as a line.
+        message, log = (
+            re.sub(r"<kernel>:(\d+)", lambda at: f"{kernel.path}:{int(at[1]) - 1}", text)
+            for text in (str(error), error.log)
+        )
+        raise BuildError(message, log) from None
+    # NVIDIA's driver crashes when it is asked for the kernels of a program that has none.
+    may_have_one = "kernel" in kernel.source or "#" in kernel.source
+    name = _choose(kernel.name, _kernel_names(program) if may_have_one else [])
     handle = cl.Kernel(program.program, name)
     try:
         declared = [_declared(handle, i) for i in range(handle.num_args)]
     except cl.Error:  # a cached binary need not hold the signature
-        handle = cl.Kernel(device.compile(source, options, cached=False), name)
+        program.program = device.compile(source, options, cached=False)
+        handle = cl.Kernel(program.program, name)
         declared = [_declared(handle, i) for i in range(handle.num_args)]
     prober = _Prober(device, source, options)
     return Compiled(name, handle, [prober.resolve(parameter) for parameter in declared])

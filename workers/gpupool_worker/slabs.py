@@ -135,10 +135,11 @@ class Slabs:
     ) -> None:
         transfers, queue, timed = self._transfers, lane.queue, lane is not self._small
         self._device.page[PHASE] = Phase.UPLOAD
+        slabs = {index: lane.take(index, stack) for index, stack in stacks.items()}
         varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
         for index, values in enumerate(columns):
             if stack := stacks.get(index):
-                buffer, cells = lane.take(index, stack)
+                buffer, cells = slabs[index]
                 if type(values[0]) is not Output:
                     transfers.write(flight, queue, buffer, stack.memory, timed)
                 elif prepared.kernel.zeroed:
@@ -166,6 +167,6 @@ class Slabs:
         for index in prepared.returned:
             stack = stacks[index]
             results.append(flight.writer.reserve(stack.dtype, stack.shapes, stack.align))
-            transfers.read(flight, queue, lane.take(index, stack)[0], results[-1].memory, timed)
+            transfers.read(flight, queue, slabs[index][0], results[-1].memory, timed)
         flight.add_entries(prepared.entries(launches, results, flight.begun))
         flight.begun += len(launches)

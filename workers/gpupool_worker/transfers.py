@@ -109,7 +109,7 @@ class Transfers:
             else:
                 buffer = cl.Buffer(self._device.context, _READ_ONLY, max(host.nbytes, 1))
                 if host.nbytes:
-                    _write(self._upload, buffer, host)
+                    _write(self._upload, buffer, host).wait()  # other queues will read it
                 constant.buffer = buffer
         return constant.buffer
 
