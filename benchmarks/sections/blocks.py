@@ -75,6 +75,7 @@ def added_cpu(bench):
 
 def out_of_core(bench):
     """From one memory-mapped file to another, each ten times `memory_limit`."""
+    bench.drop_pool()  # its staging area would be counted too
     source = bench.jobs.array(names.FILE, GIB)
     (length,) = source.lengths
     limit = max(source.nbytes // 10, MIB)

@@ -43,6 +43,7 @@ CHUNK_SECONDS = 0.005
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
 ABORT_GRACE = 0.1  # a task that ends this soon is not worth a new worker
 MISHAPS = 5
+COPY_RATE = 10e9  # bytes a second; a host seldom copies in and out much faster
 FIRST_ROOM = 32 << 20  # for the results of a task not seen before
 
 
@@ -339,6 +340,9 @@ class Scheduler:
             return False
         if row.nbytes < SMALL:  # few chunks at a time, so that small rows gather into large ones
             return len(worker.chunks) < 3 + bool(row.reach) and worker.load < HORIZON
+        # A few copies, each on several threads, keep the device fed more evenly than many.
+        if sum(not chunk.staged for chunk in worker.chunks) > self._depth // 3:
+            return False
         return worker.load < (HORIZON if len(worker.chunks) > 1 else math.inf)
 
     def _too_slow(self, worker: Worker, pace: Pace, place: Place, group: Group) -> bool:
@@ -351,7 +355,10 @@ class Scheduler:
                 each = theirs.seconds(1, row.nbytes)
                 stuck = other.chunks and other.overdue(self._now)
                 sooner = other.load + each * len(group.rows) < 2 * (worker.load + mine)
-                if 2 * each < mine and sooner and not stuck and self._may_take(other, place):
+                # While a GPU waits for the copies, a CPU device would only take cores from them.
+                starves = other.gpu and not worker.gpu and each * COPY_RATE < row.nbytes
+                needless = starves or (2 * each < mine and sooner)
+                if needless and not stuck and self._may_take(other, place):
                     return True
         return False
 

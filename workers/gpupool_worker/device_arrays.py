@@ -21,7 +21,8 @@ from gpupool_worker.residents import Residents
 from gpupool_worker.transfers import Transfers
 
 DeviceArray: Any = pyopencl.array.Array
-_OVERLAPPED_BYTES = 128 << 20  # an overlapped upload needs the array's size twice over
+# An overlapped upload costs more calls than a small one saves, and needs its size twice over.
+_OVERLAPPED_BYTES = range(4 << 20, 128 << 20)
 
 
 class _Broadcast(DeviceArray):  # type: ignore[misc]
@@ -78,7 +79,7 @@ class DeviceArrays:
         elif nbytes:
             # From the tasks' own pool and filled in order on their queue, so the task may keep it.
             data = device.allocator(nbytes)
-            if constant or (transfers.overlaps and SMALL <= nbytes <= _OVERLAPPED_BYTES):
+            if constant or (transfers.overlaps and nbytes in _OVERLAPPED_BYTES):
                 waits: list[Any] = []
                 transfers.duplicate(
                     transfers.upload(flight, device.compute, host, waits), data, nbytes, waits
