@@ -17,7 +17,7 @@ from numpy.lib import recfunctions
 
 import gpupool
 from gpupool import pool as pool_module
-from gpupool.coordinator import area, scheduler, staging
+from gpupool.coordinator import area, heap, scheduler, staging
 from gpupool.tasks import task
 from gpupool.transport import copying, messages, parcels, tables
 from gpupool_worker import device_arrays, slabs, transfers
@@ -68,6 +68,8 @@ THRESHOLDS = sorted(
         staging._QUICK_BYTES,
         task._INLINE_BYTES,
         transfers._PINNED_BYTES,
+        heap._SMALLEST,
+        heap._HUGE_PAGE,
         copying._PIECE,
         2 * copying._PIECE,
     }

@@ -22,7 +22,7 @@ from gpupool_worker.transfers import Transfers
 
 DeviceArray: Any = pyopencl.array.Array
 # An overlapped upload costs more calls than a small one saves, and needs its size twice over.
-_OVERLAPPED_BYTES = range(4 << 20, 128 << 20)
+_WORTH_OVERLAPPING, _OVERLAPPED_BYTES = 4 << 20, 128 << 20
 
 
 class _Broadcast(DeviceArray):  # type: ignore[misc]
@@ -79,7 +79,9 @@ class DeviceArrays:
         elif nbytes:
             # From the tasks' own pool and filled in order on their queue, so the task may keep it.
             data = device.allocator(nbytes)
-            if constant or (transfers.overlaps and nbytes in _OVERLAPPED_BYTES):
+            if constant or (
+                transfers.overlaps and _WORTH_OVERLAPPING <= nbytes <= _OVERLAPPED_BYTES
+            ):
                 waits: list[Any] = []
                 transfers.duplicate(
                     transfers.upload(flight, device.compute, host, waits), data, nbytes, waits
