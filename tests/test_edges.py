@@ -16,6 +16,7 @@ from conftest import eventually
 
 import gpupool
 from gpupool import Kernel
+from gpupool.coordinator.pace import Pace
 
 REVERSE = Kernel(
     """kernel void reverse(global const float *x, global float *y) {
@@ -226,3 +227,8 @@ def test_a_task_that_logs_waits_for_a_slow_handler(cpu):
         future.abort()
     logger.removeHandler(handler)
     assert logged < 5000
+
+
+def test_a_small_first_call_leaves_a_large_one_room_for_its_result():
+    pace = Pace.after(None, rows=1, nbytes=768, seconds=1e-4, result_bytes=512)
+    assert 16 << 20 <= pace.room(1, 16 << 20) < 17 << 20

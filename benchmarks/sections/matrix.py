@@ -73,7 +73,7 @@ def matrix(bench):
 def huge(bench):
     """One array of 4 GiB: in blocks with every kind of task, and whole on the device."""
     # Whole, it needs room for itself, a snapshot, staging each way and its result.
-    size = min(4 * GIB, psutil.virtual_memory().total // 8, bench.device.max_allocation)
+    size = min(4 * GIB, psutil.virtual_memory().total // 12, bench.device.max_allocation)
     job = bench.jobs.array(f"{size / GIB:.2g} GiB, uniform", size)
     _build_tasks(bench)
     _time_blocks(bench, job, None, passes=1)

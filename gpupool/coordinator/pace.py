@@ -14,6 +14,7 @@ class Pace:
     seconds_per_weight: float
     results_per_byte: float
     results_per_row: float
+    bytes_per_row: float
     warm: bool = False  # a first chunk's time may be mostly the driver's compiler
 
     @classmethod
@@ -27,7 +28,7 @@ class Pace:
             time = max(time, math.sqrt(time * old.seconds_per_weight))
         if old:
             results = max(results, math.sqrt(results * old.results_per_byte))
-        return cls(time, results, result_bytes / rows, old is not None)
+        return cls(time, results, result_bytes / rows, nbytes / rows, old is not None)
 
     def seconds(self, rows: int, nbytes: int) -> float:
         return self.seconds_per_weight * (nbytes + rows * ROW_WEIGHT)
@@ -37,6 +38,7 @@ class Pace:
 
     def room(self, rows: int, nbytes: int) -> int:
         """Staging for the results, with a margin."""
-        # A large result of a small argument says nothing of a large argument's.
+        # A small argument's result says little of a large one's, whether it was small or large.
+        ratio = max(self.results_per_byte, nbytes > 4 * self.bytes_per_row * rows)
         ceiling = max(2 * self.results_per_row * rows, 16 * nbytes)
-        return int(min(self.results_per_byte * (nbytes + rows), ceiling) * 1.03) + 4096
+        return int(min(ratio * (nbytes + rows), ceiling) * 1.03) + 4096
