@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import operator
 import os
 import signal
 import socket
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from gpupool.transport.messages import Attach, hear
 from gpupool.transport.status import BEAT
@@ -31,13 +34,17 @@ def watch(
 
     def run() -> None:
         try:
-            while control.recv(1, socket.MSG_PEEK):
-                # A collection here could release the driver's objects from the wrong thread.
-                collecting = gc.isenabled()
-                gc.disable()
+            # A collection here could release the driver's objects from the wrong thread. So the
+            # collector is on only while this thread waits, and no bytecode runs in that time.
+            peek = functools.partial(control.recv, 1, socket.MSG_PEEK)
+            resume: Callable[[], object] = int
+            while True:
+                steps: tuple[Any, ...] = (resume, peek, gc.isenabled, gc.disable)
+                _, heard, collecting, _ = list(map(operator.call, steps))
+                resume = gc.enable if collecting else int
+                if not heard:
+                    break
                 handle()
-                if collecting:
-                    gc.enable()
         except ConnectionError:
             pass
         except Exception:
