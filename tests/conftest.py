@@ -1,5 +1,6 @@
 """Real pools on every device found, and a check that no test leaves anything behind."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -27,8 +28,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# A shell starts a background job with Ctrl-C ignored, and tests press it.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
@@ -103,8 +107,8 @@ def _holdings(private_tmp, pools_open):
     held |= {f"process {child.pid}" for child in psutil.Process().children(recursive=True)}
     held |= {f"thread {thread.name} {thread.ident}" for thread in threading.enumerate()}
     for fd in os.listdir("/proc/self/fd"):
-        if os.path.lexists(path := f"/proc/self/fd/{fd}"):
-            held.add(f"descriptor {os.readlink(path)} {fd}")
+        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+            held.add(f"descriptor {os.readlink(f'/proc/self/fd/{fd}')} {fd}")
     maps = Path("/proc/self/maps").read_text().splitlines()
     return held | {f"mapping {line}" for line in maps if "memfd:" in line or "/dev/shm" in line}
 
