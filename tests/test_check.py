@@ -90,7 +90,9 @@ def test_a_given_or_required_group_size_is_kept(oclgrind):
     assert check(Kernel(required), X).ok
 
 
-def test_lines_of_files_and_their_headers(oclgrind, tmp_path):
+def test_lines_of_files_and_their_headers(oclgrind, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
     (tmp_path / "next.h").write_text(
         "float next(global const float *x, int i) {\nreturn x[i+1];\n}"
     )

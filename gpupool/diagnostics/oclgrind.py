@@ -80,6 +80,9 @@ def findings_in(log: str) -> list[Finding]:
 def _place(files: dict[str, list[str]], line: str, file: str, quoted: str) -> Place:
     if file == _TEXT:
         return Place("", int(line), quoted.strip())
+    # The compiler drops as much of a path as it shares with the working directory.
+    candidates = (folder / file for folder in (Path.cwd(), *Path.cwd().parents))
+    file = str(next(filter(Path.is_file, candidates), file))
     # Oclgrind quotes from the source that it was given, whichever file the line is in.
     if file not in files:
         files[file] = (
