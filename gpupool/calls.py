@@ -192,6 +192,8 @@ class CommonCalls(abc.ABC, Generic[V]):
             raise TypeError("shared memory has no masks. Pass x.filled(value), or x.data.")
         source = np.asarray(array, dtype)
         shared = shared_zeros(source.shape, source.dtype)
+        if segment := segment_of(shared):
+            segment.touch(0, segment.size)
         self._engine().coordinator.threads.copy_all([(shared, source)])
         return shared
 

@@ -16,7 +16,10 @@ from typing import Any
 
 from gpupool.errors import GpuPoolError
 
-_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+HUGE_PAGE = 2 << 20
+
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 14, 23, 25
+_MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434
 _PF_EXITING = 4
@@ -76,9 +79,23 @@ def pidfd(pid: int) -> int:
 
 def map_memory(fd: int, size: int, *, private: bool = False) -> int:
     """Map a descriptor and give the address. Python's `mmap` would hold a second descriptor."""
-    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-    return _checked(address, f"map {size} bytes of shared memory")
+    libc, action = _libc(), f"map {size} bytes of shared memory"
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    if size < HUGE_PAGE:
+        return _checked(libc.mmap(None, size, access, flags, fd, 0), action)
+    # A huge page is mapped whole only at an aligned address.
+    size += -size % mmap.PAGESIZE
+    vacant = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    room = _checked(libc.mmap(None, size + HUGE_PAGE, 0, vacant, -1, 0), action)
+    skip = -room % HUGE_PAGE
+    try:
+        address = _checked(libc.mmap(room + skip, size, access, flags | _MAP_FIXED, fd, 0), action)
+    except OSError:
+        unmap_memory(room, size + HUGE_PAGE)
+        raise
+    unmap_memory(room, skip)
+    unmap_memory(address + size, HUGE_PAGE - skip)
+    return address
 
 
 def unmap_memory(address: int, size: int) -> None:
@@ -86,9 +103,16 @@ def unmap_memory(address: int, size: int) -> None:
 
 
 def prefault(address: int, size: int) -> None:
-    """Fault pages in with one call, where the kernel can (5.14 on). Their content is kept."""
-    skew = address % mmap.PAGESIZE
-    _libc().madvise(address - skew, size + skew, _MADV_POPULATE_WRITE)
+    """Fault in at most one huge page of shared memory, keeping its content.
+
+    From Linux 6.1 it becomes a huge page, even where shared memory gets none by default.
+    """
+    for length, advice in (
+        (1, _MADV_POPULATE_WRITE),  # a hole cannot be collapsed
+        (size, _MADV_COLLAPSE),
+        (size, _MADV_POPULATE_WRITE),
+    ):
+        _libc().madvise(address, length, advice)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -69,7 +69,7 @@ THRESHOLDS = sorted(
         task._INLINE_BYTES,
         transfers._PINNED_BYTES,
         heap._SMALLEST,
-        heap._HUGE_PAGE,
+        heap.HUGE_PAGE,
         copying._PIECE,
         2 * copying._PIECE,
     }

@@ -53,3 +53,26 @@ def test_results_of_another_size_do_not_raise_the_peak(cpu):
         results = pool.map(np.ones, [MIB // 2] * 100)
         assert resident() < full + 150 * MIB
         assert all(result.all() for result in results)
+
+
+def test_dropped_results_serve_later_ones_of_any_size(cpu):
+    def span(results):
+        starts = [result.ctypes.data for result in results]
+        return min(starts), max(starts)
+
+    with gpupool.Pool([cpu]) as pool:
+        pool._started.coordinator.heap.sweep = lambda everything=False: None
+        first, *results = pool.map(np.ones, [MIB // 8] * 101)
+        low, high = span([first, *results])
+        del results
+        results = pool.map(np.ones, [MIB + 1] * 3)
+        assert low <= span(results)[0] <= span(results)[1] <= high
+        assert first.all() and all(result.all() and result.flags.aligned for result in results)
+
+
+def test_a_trickle_of_results_does_not_keep_a_large_dropped_one(cpu):
+    with gpupool.Pool([cpu]) as pool:
+        large = pool.map_blocks(np.negative, np.ones(50 * MIB))
+        full = resident()
+        del large
+        assert eventually(lambda: pool.map(filled, [1]) and resident() < full - 350 * MIB)

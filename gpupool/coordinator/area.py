@@ -1,4 +1,4 @@
-"""Bookkeeping for one worker's staging area."""
+"""Bookkeeping for a stretch of memory, such as one worker's staging area."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ class Area:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.gaps = [(0, size)]  # (start, stop), in order
+        self.gaps = [(0, size)] if size else []  # (start, stop), in order
 
     def take(self, size: int) -> Region | None:
         size = round_up(max(size, 1), PAGE)
         for position, (start, stop) in enumerate(self.gaps):
-            if stop - start >= size:
-                self.gaps[position : position + 1] = [(start + size, stop)] * (stop - start > size)
-                return Region(self, start, size)
+            first = start + -start % PAGE
+            if stop - first >= size:
+                rest = [(start, first)] * (start < first) + [(first + size, stop)] * (first + size < stop)
+                self.gaps[position : position + 1] = rest
+                return Region(self, first, size)
         return None
 
     def give_back(self, start: int, stop: int) -> None:
@@ -34,6 +36,12 @@ class Area:
             stop = self.gaps[last][1]
             last += 1
         self.gaps[first:last] = [(start, stop)]
+
+    def cut(self, edge: int) -> list[tuple[int, int]]:
+        """Remove what is free from this offset on, and give it."""
+        removed = [(max(start, edge), stop) for start, stop in self.gaps if stop > edge]
+        self.gaps = [(start, min(stop, edge)) for start, stop in self.gaps if start < edge]
+        return removed
 
 
 class Region(NamedTuple):

@@ -12,46 +12,45 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpupool import linux
+from gpupool.coordinator.area import PAGE, Area
+from gpupool.linux import HUGE_PAGE
 from gpupool.transport.copying import Threads
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import Stack, round_up
 
-_HUGE_PAGE = 2 << 20
 _SMALLEST = 1 << 20  # the C library serves smaller requests well
+_ARENA = 256 << 20  # of addresses. Within one, dropped arrays join up to fit any later size
 
 
-@dataclass(eq=False)
-class _Extent:
-    """One mapping, which holds one stack's arrays."""
+class _Arena:
+    """One mapping, which goes with its last array. Its gaps are what is dropped but resident."""
 
-    memory: mmap.mmap
-    start: int
-    size: int
-    alive: int = 0
-    dropped: list[tuple[int, int]] = field(default_factory=list)
-
-    @classmethod
-    def new(cls, size: int, used: int) -> _Extent:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        address = np.frombuffer(memory, np.uint8).ctypes.data
-        start = -address % _HUGE_PAGE
+    def __init__(self, size: int) -> None:
+        self.memory = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+        address = np.frombuffer(self.memory, np.uint8).ctypes.data
+        self.untouched = -address % HUGE_PAGE  # where the part that was never used begins
+        self.end = self.untouched + size
         # Not the last page if it is only partly used: all of it would be resident.
-        linux.prefer_huge_pages(address + start, used - used % _HUGE_PAGE)
-        return cls(memory, start, size)
+        linux.prefer_huge_pages(address + self.untouched, size - size % HUGE_PAGE)
+        self.dropped = Area(0)
+        self.reach = 0  # the end of what has been taken or dropped since the last sweep
 
-    def shrink(self) -> None:
-        """Give back the pages of the dropped arrays, so that one result does not hold the rest."""
-        while self.dropped:
-            first, end = self.dropped.pop()
-            first, end = round_up(first, mmap.PAGESIZE), end - end % mmap.PAGESIZE
-            if first < end:
-                self.memory.madvise(mmap.MADV_DONTNEED, first, end - first)
+    def shrink(self, beyond: int = 0) -> int:
+        """Give back the gaps from this offset on. Returns their size."""
+        spans = self.dropped.cut(beyond)
+        for first, end in spans:
+            self.give_back(first, end)
+        return sum(end - first for first, end in spans)
+
+    def give_back(self, first: int, end: int) -> None:
+        first, end = round_up(first, mmap.PAGESIZE), end - end % mmap.PAGESIZE
+        if first < end:
+            self.memory.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
 class Heap:
@@ -60,9 +59,10 @@ class Heap:
         self._limit, self._on_dropped = limit, on_dropped
         self._lock = threading.Lock()
         # Finalizers run anywhere, even under the lock, so they only append here.
-        self._inbox: deque[tuple[_Extent, int, int]] = deque()
-        self._idle: dict[_Extent, bool] = {}  # with dropped arrays; whether a sweep has seen it
+        self._inbox: deque[tuple[_Arena, int, int]] = deque()
+        self._idle: dict[_Arena, None] = {}  # those with gaps, oldest first
         self._idle_bytes = 0
+        self._newest: Callable[[], _Arena | None] = lambda: None
         self._announced = False
 
     @property
@@ -77,85 +77,86 @@ class Heap:
         return result
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < _SMALLEST or dtype.hasobject:
+        size = round_up(math.prod(shape) * dtype.itemsize, PAGE)
+        if size < _SMALLEST or dtype.hasobject:
             return np.empty(shape, dtype)
-        return self._array(self._extent(nbytes), shape, dtype, 0, nbytes)
+        arena, start = self._place(size)
+        return self._array(arena, shape, dtype, start, start + size)
 
     def take(self, stack: Stack, threads: Threads) -> list[Array]:
         """Copies of a stack's arrays."""
-        size = stack.offsets[-1]
-        if stack.small or size < _SMALLEST:
+        used = stack.offsets[-1]
+        if stack.small or used < _SMALLEST:
             return [view.copy() for view in stack.arrays()]
-        extent = self._extent(size)
+        size = round_up(used, PAGE)
+        arena, start = self._place(size)
+        edges = [start + offset for offset in (*stack.offsets[:-1], size)]
+        places = zip(stack.shapes, edges, edges[1:], strict=False)
+        arrays = [self._array(arena, shape, stack.dtype, *span) for shape, *span in places]
         # As one copy, after which the GIL changes hands once.
-        whole = np.frombuffer(extent.memory, np.uint8, size, extent.start)
-        threads.copy_all([(whole, stack.memory)])
-        places = zip(stack.shapes, stack.offsets, stack.offsets[1:], strict=False)
-        return [self._array(extent, shape, stack.dtype, *span) for shape, *span in places]
+        threads.copy_all([(np.frombuffer(arena.memory, np.uint8, used, start), stack.memory)])
+        return arrays
 
     def sweep(self, everything: bool = False) -> None:
         """Give back what has been idle since the sweep before."""
         with self._lock:
             self._read_inbox()
-            for extent, seen in list(self._idle.items()):
-                if seen or everything:
-                    self._forget(extent).shrink()
-                else:
-                    self._idle[extent] = True
+            for arena in list(self._idle):
+                self._shrink(arena, 0 if everything else arena.reach)
+                arena.reach = 0
 
     def close(self) -> None:
         self._limit, self._on_dropped = 0, int
         self.sweep(everything=True)
 
-    def _extent(self, nbytes: int) -> _Extent:
-        size = round_up(nbytes, _HUGE_PAGE)
+    def _place(self, size: int) -> tuple[_Arena, int]:
         with self._lock:
             self._read_inbox()
-            for extent in reversed(self._idle):
-                if not extent.alive and size <= extent.size <= 2 * size:
-                    surplus = (extent.start + size, extent.start + extent.size)
-                    self._forget(extent).dropped = [surplus]
-                    extent.shrink()
-                    return extent
-            freed = 0
-            while self._idle and freed < size:
-                extent = self._forget(next(iter(self._idle)))
-                freed += sum(end - first for first, end in extent.dropped)
-                extent.shrink()
-        return _Extent.new(size, nbytes)
+            for idle in self._idle:
+                if region := idle.dropped.take(size):
+                    idle.reach = max(idle.reach, region.start + size)
+                    self._idle_bytes -= size
+                    if not idle.dropped.gaps:
+                        del self._idle[idle]
+                    return idle, region.start
+            self._keep(self._idle_bytes - size)
+            arena = self._newest()
+            if arena is None or arena.untouched + size > arena.end:
+                arena = _Arena(max(size, min(_ARENA, self._limit)))
+                self._newest = weakref.ref(arena)
+            arena.untouched += size
+            return arena, arena.untouched - size
 
-    def _array(self, extent: _Extent, shape: Shape, dtype: Any, first: int, end: int) -> Array:
+    def _array(self, arena: _Arena, shape: Shape, dtype: Any, first: int, end: int) -> Array:
         # Its base is no array, so every view of it refers to it and keeps it alive.
-        array = np.ndarray(shape, dtype, extent.memory, extent.start + first)
-        extent.alive += 1
-        span = (extent.start + first, extent.start + end)
-        weakref.finalize(array, self._dropped, extent, *span).atexit = False
+        array = np.ndarray(shape, dtype, arena.memory, first)
+        weakref.finalize(array, self._dropped, arena, first, end).atexit = False
         return array
 
-    def _dropped(self, extent: _Extent, first: int, end: int) -> None:
+    def _dropped(self, arena: _Arena, first: int, end: int) -> None:
         if not self._limit:
-            extent.dropped.append((first, end))
-            extent.shrink()
-            return
-        self._inbox.append((extent, first, end))
-        if not self._announced:
-            self._announced = True
-            self._on_dropped()
+            arena.give_back(first, end)
+        elif first < end:
+            self._inbox.append((arena, first, end))
+            if not self._announced:
+                self._announced = True
+                self._on_dropped()
 
     def _read_inbox(self) -> None:
         self._announced = False
         while self._inbox:
-            extent, first, end = self._inbox.popleft()
-            extent.alive -= 1
-            extent.dropped.append((first, end))
-            if extent not in self._idle:
-                self._idle_bytes += extent.size
-            self._idle[extent] = False
-            while self._idle_bytes > self._limit:
-                self._forget(next(iter(self._idle))).shrink()
+            arena, first, end = self._inbox.popleft()
+            arena.dropped.give_back(first, end)
+            arena.reach = max(arena.reach, end)
+            self._idle[arena] = None
+            self._idle_bytes += end - first
+        self._keep(self._limit)
 
-    def _forget(self, extent: _Extent) -> _Extent:
-        del self._idle[extent]
-        self._idle_bytes -= extent.size
-        return extent
+    def _keep(self, nbytes: int) -> None:
+        while self._idle and self._idle_bytes > nbytes:
+            self._shrink(next(iter(self._idle)), 0)
+
+    def _shrink(self, arena: _Arena, beyond: int) -> None:
+        self._idle_bytes -= arena.shrink(beyond)
+        if not arena.dropped.gaps:
+            del self._idle[arena]

@@ -83,6 +83,9 @@ def _write(chunk: Chunk, rows: list[Row], parcels: list[Parcel], threads: Thread
     if not all(each is None or cargo.link.holds(each.id) for each in cargo.attached):
         cargo.link.attach(cargo.attached)
 
+    if chunk.inputs.size > _QUICK_BYTES:
+        for region in (chunk.inputs, chunk.results):
+            segment.touch(region.start, region.size)
     writer = Writer(np.asarray(segment)[chunk.inputs.start :][: chunk.inputs.size])
     runs = writer.write(parcels, job.task.align, threads.copy_all, native=job.task.on_device)
     if len(writer.memories) > 1:

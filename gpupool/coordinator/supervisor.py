@@ -275,7 +275,7 @@ class Supervisor:
         link.attach([staging])
         if slot.device.kind == "gpu" and not slot.device.simulator:
             # Pinning will touch every page; here that overlaps the making of the context.
-            host.threads.run(lambda: linux.prefault(staging.address, staging.size))
+            host.threads.run(lambda: staging.touch(0, staging.size))
 
     def _collected(self, link: Link, resident_id: int) -> None:
         self._host.post(self._drop, link, resident_id)
