@@ -166,7 +166,8 @@ class Batch:
         added = False
         try:
             if not members.stopped:
-                members.enqueue(future, intake().row(args, kwargs, index, snapshot=True))
+                row = intake().row(args, kwargs, index, snapshot=True)
+                coordinator.add([members.tie(future, row)])
                 added = True
         except Exception as error:
             future._fail(locate(error, index, None))

@@ -78,7 +78,7 @@ class CommonCalls(abc.ABC, Generic[V]):
         except Exception as error:
             future._fail(error)
         else:
-            _FUTURES.enqueue(future, row)
+            engine.coordinator.add_lone(_FUTURES.tie(future, row))
         return future
 
     def map(

@@ -80,7 +80,10 @@ def pidfd(pid: int) -> int:
 def map_memory(fd: int, size: int, *, private: bool = False) -> int:
     """Map a descriptor and give the address. Python's `mmap` would hold a second descriptor."""
     libc, action = _libc(), f"map {size} bytes of shared memory"
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    access, flags = (
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        mmap.MAP_PRIVATE if private else mmap.MAP_SHARED,
+    )
     if size < HUGE_PAGE:
         return _checked(libc.mmap(None, size, access, flags, fd, 0), action)
     # A huge page is mapped whole only at an aligned address.

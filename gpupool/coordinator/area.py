@@ -22,9 +22,18 @@ class Area:
         for position, (start, stop) in enumerate(self.gaps):
             first = start + -start % PAGE
             if stop - first >= size:
-                rest = [(start, first)] * (start < first) + [(first + size, stop)] * (first + size < stop)
+                rest = [(start, first)] * (start < first) + [(first + size, stop)] * (
+                    first + size < stop
+                )
                 self.gaps[position : position + 1] = rest
                 return Region(self, first, size)
+        return None
+
+    def take_both(self, first: int, second: int) -> tuple[Region, Region] | None:
+        if one := self.take(first):
+            if other := self.take(second):
+                return one, other
+            one.free()
         return None
 
     def give_back(self, start: int, stop: int) -> None:

@@ -45,6 +45,13 @@ class Dispatcher(abc.ABC):
     @abc.abstractmethod
     def add(self, rows: Sequence[Row]) -> None: ...
 
+    def add_lone(self, row: Row) -> None:
+        """Add a row that its caller may well wait for at once."""
+        self.add([row])
+
+    def attend(self, row: Row) -> None:  # noqa: B027
+        """This thread is about to wait for the row, and may as well help it along."""
+
     @abc.abstractmethod
     def cancel(self, rows: Sequence[Row], abort: bool = False) -> None: ...
 

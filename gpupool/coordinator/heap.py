@@ -87,7 +87,7 @@ class Heap:
         """Copies of a stack's arrays."""
         used = stack.offsets[-1]
         if stack.small or used < _SMALLEST:
-            return [view.copy() for view in stack.arrays()]
+            return list(map(np.ndarray.copy, stack.arrays()))
         size = round_up(used, PAGE)
         arena, start = self._place(size)
         edges = [start + offset for offset in (*stack.offsets[:-1], size)]

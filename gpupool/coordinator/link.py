@@ -8,13 +8,15 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from gpupool.coordinator.model import Loss
 from gpupool.devices.info import DeviceInfo
 from gpupool.tasks.task import Task
 from gpupool.transport import status
-from gpupool.transport.messages import Attach, Channel, Ping, encode, tell
+from gpupool.transport.messages import EXPRESS_BYTES, Attach, Channel, Ping, encode, tell
 from gpupool.transport.process import Child
-from gpupool.transport.segments import Segment, next_id
+from gpupool.transport.segments import Array, Segment, next_id
 
 _SPARE_SEGMENTS = 3
 
@@ -32,7 +34,10 @@ class Link:
         self.index, self.device, self.child = index, device, child
         self.identity = b"w%d" % next_id()
         self.staging: Segment | None = Segment(staging_bytes)
+        self.staging_memory: Array | None = np.asarray(self.staging)
         self.page = Segment(status.PAGE_BYTES)
+        self.express, self.express_far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.express.setblocking(False)
         self.ready = False
         self.doom: Loss | None = None  # set once the coordinator has decided that it must go
         self.spares: list[Segment] = []  # of chunks too large for the staging area
@@ -50,6 +55,13 @@ class Link:
 
     def send_encoded(self, data: bytes) -> None:
         self._channel.send(self.identity, data)
+
+    def receive_express(self) -> bytes:
+        # This side keeps the far end open too, so there is never an end of file.
+        try:
+            return self.express.recv(EXPRESS_BYTES)
+        except BlockingIOError:
+            return b""
 
     def ping(self, recall: bool = False) -> None:
         with contextlib.suppress(OSError):  # full or closed: the worker is not listening
@@ -97,9 +109,11 @@ class Link:
     def close(self) -> None:
         with self._control_lock:
             self.child.close()
+        self.express.close()
+        self.express_far_end.close()
         self._residents.clear()
         self.spares.clear()
-        self.staging = None
+        self.staging = self.staging_memory = None
         del self.page, self._words
 
     def _adopt(self, resident: Segment | Task) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import select
 import threading
@@ -25,6 +26,7 @@ from gpupool.coordinator.area import Area
 from gpupool.coordinator.budget import Budget
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.heap import Heap
+from gpupool.coordinator.lease import Lease
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import (
     Action,
@@ -88,7 +90,9 @@ class Coordinator(Dispatcher):
         self._lock = threading.RLock()  # a finalizer may post while its thread holds this
         self._holds: set[object] = set()
         self._asleep = self._closing = self._terminating = self._stopped = False
-        self._poll = select.poll()
+        self._lease: Lease | None = None
+        self._lone_at = -math.inf  # when a lone row last found no lease
+        self.poll = select.epoll()
         self._handlers: dict[int, Callable[[], bool]] = {}
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.watch(self._wake, lambda: bool(os.eventfd_read(self._wake)))
@@ -125,6 +129,16 @@ class Coordinator(Dispatcher):
             if held:
                 self.budget.change(unfinished=held)
 
+    def add_lone(self, row: Row) -> None:
+        lease = self._lease
+        if self._inbox or not (lease and lease.send(row)):
+            self._lone_at = time.monotonic()
+            self.add([row])
+
+    def attend(self, row: Row) -> None:
+        if lease := self._lease:
+            lease.attend(row)
+
     def cancel(self, rows: Sequence[Row], abort: bool = False) -> None:
         self.post(self.scheduler.rows_cancelled, rows, abort, time.monotonic())
 
@@ -153,11 +167,11 @@ class Coordinator(Dispatcher):
     def watch(self, fd: int, on_readable: Callable[[], bool]) -> None:
         """Call a function whenever the descriptor is readable, until it returns False."""
         self._handlers[fd] = on_readable
-        self._poll.register(fd, select.POLLIN)
+        self.poll.register(fd, select.EPOLLIN)
 
     def unwatch(self, fd: int) -> None:
         if self._handlers.pop(fd, None):
-            self._poll.unregister(fd)
+            self.poll.unregister(fd)
 
     def receive(self) -> bool:
         heard = False
@@ -171,6 +185,12 @@ class Coordinator(Dispatcher):
                     message = message._replace(result_bytes=message.result_bytes + len(frames[1]))
                 self._handle(link, message, frames[2:])
         return heard
+
+    def receive_express(self, link: Link) -> bool:
+        while data := link.receive_express():
+            if link.doom is None:
+                self._handle(link, decode(data), [])
+        return True
 
     def _added(self, rows: Sequence[Row]) -> None:
         # Another thread may have cancelled a row on its way here.
@@ -193,18 +213,23 @@ class Coordinator(Dispatcher):
         ticked = swept = active = time.monotonic()
         while not self._terminating:
             if self.receive():
-                self._dispatch(0)  # so that what a task printed is forwarded before its result
+                self._dispatch(self.poll.poll(0))  # what a task printed goes before its result
             elif not self._inbox:
+                lending = time.monotonic() - self._lone_at < _QUIET_SECONDS
                 timed = self.scheduler.held or self.supervisor.needs_ticks or self.heap.needs_sweep
-                self._sleep(min(ticked + _TICK, self.scheduler.wake_at) if timed else None)
-                ticked = ticked if timed else time.monotonic()
+                if timed or lending:
+                    self._sleep(min(ticked + _TICK, self.scheduler.wake_at), lending)
+                else:
+                    self._sleep(None, lending)
+                    ticked = time.monotonic()
                 if self.receive():
-                    self._dispatch(0)
+                    self._dispatch(self.poll.poll(0))
             self._take_posts()
             now = time.monotonic()
             if now - ticked >= _TICK:
-                self._dispatch(0)
+                self._dispatch(self.poll.poll(0))
                 self.scheduler.ticked(now)
+                self.record.tick(now)
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
                 self.supervisor.tick(min(now - ticked, _LONGEST_TICK), quiet)
                 ticked = now
@@ -224,15 +249,33 @@ class Coordinator(Dispatcher):
                 self._perform(action)
         return acted
 
-    def _sleep(self, until: float | None) -> None:
-        self._asleep = True
+    def _sleep(self, until: float | None, lending: bool) -> None:
+        self._asleep, events = True, []
         if not self._inbox:
-            self._dispatch(None if until is None else max(until - time.monotonic(), 0) * 1000)
+            if lending and not (self._closing or self.relay.pending):
+                self._lend()
+            try:
+                events = self.poll.poll(None if until is None else max(until - time.monotonic(), 0))
+            finally:
+                self._end_lease()
         self._asleep = False
+        self._dispatch(events)
 
-    def _dispatch(self, timeout_ms: float | None) -> None:
+    def _lend(self) -> None:
+        if terms := self.scheduler.lend(staging.QUICK_BYTES):
+            self._lease = Lease(self, self.supervisor.link(terms[0]), *terms[1:])
+
+    def _end_lease(self) -> None:
+        if lease := self._lease:
+            self._lease, chunk = None, lease.end()
+            self.scheduler.lease_ended(lease.regions, chunk, time.monotonic())
+            if chunk:
+                self._lone_at = time.monotonic()
+                self.budget.change(unfinished=chunk.rows[0].held)
+
+    def _dispatch(self, events: list[tuple[int, int]]) -> None:
         # Handlers are looked up first, since one may close a descriptor and open its namesake.
-        for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll(timeout_ms)]:
+        for fd, handler in [(fd, self._handlers[fd]) for fd, _ in events]:
             if self._handlers.get(fd) is handler and not handler():
                 self.unwatch(fd)
 
@@ -249,7 +292,9 @@ class Coordinator(Dispatcher):
     def _handle(self, link: Link, message: Any, frames: list[bytes]) -> None:
         if type(message) is Answer:
             chunks = self.scheduler.workers[link.index].chunks
-            chunk = next(chunk for chunk in chunks if chunk.id == message.chunk)
+            chunk = next((chunk for chunk in chunks if chunk.id == message.chunk), None)
+            if chunk is None:  # Ctrl-C stopped a lease's holder from taking what it had read
+                return
             chunk.payload.kept = message.kept
             self.record.answered(chunk, message)
             self.scheduler.chunk_answered(chunk, message, frames, time.monotonic())
@@ -301,15 +346,11 @@ class Coordinator(Dispatcher):
         self.threads.run(run)
 
     def _begin_staging(self, chunk: Chunk) -> None:
-        link = self.supervisor.link(chunk.worker)
         try:
-            size = chunk.inputs.size + chunk.results.size
-            segment = link.staging if chunk.inputs.area else link.take_segment(size)
+            chunk.payload = staging.Cargo(self.supervisor.link(chunk.worker), chunk)
         except OSError as error:
             self.scheduler.chunk_staged(chunk, dict.fromkeys(chunk.rows, error))
             return
-        assert segment is not None
-        chunk.payload = staging.Cargo(link, segment)
         if staging.stages_quickly(chunk):
             self._stage(chunk, _now)
         else:
@@ -386,6 +427,7 @@ class Coordinator(Dispatcher):
                 threads.close(_JOIN_SECONDS)
             self.heap.close()
             os.close(self._wake)
+            self.poll.close()
             self._handlers.clear()
             try:
                 self.record.close()

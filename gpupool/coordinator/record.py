@@ -1,4 +1,4 @@
-"""Counts and times, kept by the coordinator's thread. This is on the path of every chunk."""
+"""Counts and times, kept by whichever thread holds the workers. Every chunk passes here."""
 
 from __future__ import annotations
 
@@ -57,6 +57,9 @@ class Record:
     def lost(self, worker: int, loss: Loss, now: float) -> None:
         self.totals[worker].crashes += loss.cause == "crash"
         self.totals[worker].hangs += loss.cause == "hang"
+
+    def tick(self, now: float) -> None:
+        """A moment for slow work, on the coordinator's thread."""
 
     def close(self) -> None:
         """The pool has stopped."""

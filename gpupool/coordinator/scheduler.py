@@ -38,6 +38,7 @@ from gpupool.transport.messages import Answer, Kind
 from gpupool.transport.tables import SMALL, round_up
 
 CHUNK_ROWS = 512
+GPU_CHUNK, CPU_CHUNK = 16 << 20, 8 << 20
 CHUNK_REACH = 64 << 20
 CHUNK_SECONDS = 0.005
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
@@ -262,6 +263,41 @@ class Scheduler:
         actions, self._actions = self._actions, []
         return actions
 
+    # Leases
+
+    def lend(self, size: int) -> tuple[int, Region, Region] | None:
+        """While there is nothing to do: the worker that a row would go to, and two regions."""
+        ready = [worker for worker in self.workers if worker.state is State.READY]
+        if self.unfinished or self.held or self._debug or self._max_tasks or not ready:
+            return None
+        worker = min(ready, key=lambda worker: (bool(worker.homes), not worker.gpu))
+        if regions := worker.area.take_both(size, size):
+            return worker.index, *regions
+        return None
+
+    def lone_chunk(self, index: int, row: Row, inputs: Region, results: Region) -> Chunk | None:
+        """For a lease's holder, so it changes nothing: the row's chunk, if it may go there."""
+        job = row.job
+        pace = job.pace(index)
+        if not pace or job.writes or not self._may_take(self.workers[index], job.workers):
+            return None
+        if row.nbytes > inputs.size or pace.room(1, row.nbytes) > results.size:
+            return None
+        estimate = pace.seconds(1, row.nbytes)
+        return Chunk(next(self._ids), index, job, [row], inputs, results, estimate, False, False)
+
+    def lease_ended(self, regions: tuple[Region, Region], chunk: Chunk | None, now: float) -> None:
+        if chunk is None:
+            for region in regions:
+                region.free()
+            return
+        (row,), worker = chunk.rows, self.workers[chunk.worker]
+        row.added, row.chunk, worker.since = True, chunk, now
+        chunk.staged = chunk.sent = True
+        worker.chunks.append(chunk)
+        self.unfinished += 1
+        self.held += chunk.inputs.size + chunk.results.size
+
     # Placement
 
     def _place(self, job: Job, avoid: tuple[int, ...]) -> Place | Loss | BaseException:
@@ -375,7 +411,7 @@ class Scheduler:
         if most <= 1 or pace is None:
             return max(most, 0), first.nbytes
         # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
-        space = 1 << 20 if first.nbytes < SMALL else 16 << 20 if worker.gpu else 8 << 20
+        space = 1 << 20 if first.nbytes < SMALL else GPU_CHUNK if worker.gpu else CPU_CHUNK
         space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
         weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
         most = min(most, CHUNK_REACH // max(first.reach, 1))
@@ -392,17 +428,14 @@ class Scheduler:
         sizes = round_up(max(nbytes, 1), PAGE), round_up(room, PAGE)
         if self.held and self.held + sum(sizes) > self.memory:
             return None
-        inputs, results = worker.area.take(sizes[0]), worker.area.take(sizes[1])
-        if not (inputs and results):
-            for region in filter(None, (inputs, results)):
-                region.free()
+        if not (regions := worker.area.take_both(*sizes)):
             usable = worker.area.size - sum(region.size for region in worker.kept.values())
             would_fit = sum(sizes) <= usable // 2
             if len(worker.chunks) >= 2 or (would_fit and self._uses_area(worker, usable)):
                 return None
-            inputs, results = Region(None, 0, sizes[0]), Region(None, sizes[0], sizes[1])
+            regions = Region(None, 0, sizes[0]), Region(None, sizes[0], sizes[1])
         self.held += sum(sizes)
-        return inputs, results
+        return regions
 
     @staticmethod
     def _uses_area(worker: Worker, usable: int) -> bool:

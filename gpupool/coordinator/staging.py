@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,31 +13,36 @@ from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import Chunk, Deliver, Row
 from gpupool.errors import locate
-from gpupool.transport.copying import Threads
+from gpupool.transport.copying import Threads, copy_all
 from gpupool.transport.failures import unpack_failure
 from gpupool.transport.messages import Work, encode
-from gpupool.transport.parcels import BARE, Parcel, unpack_result
+from gpupool.transport.parcels import BARE, unpack_result
 from gpupool.transport.segments import Segment
 from gpupool.transport.tables import SMALL, Stack, Writer, read_columns, rows_of
 
 # Handing less than this to another thread takes longer than copying it.
-_QUICK_BYTES = 256 << 10
+QUICK_BYTES = 256 << 10
 
 
-@dataclass(slots=True)
 class Cargo:
     """What the coordinator keeps with a chunk."""
 
-    link: Link
-    segment: Segment
-    message: bytes = b""
-    attached: list[Segment | None] = field(default_factory=list)  # alive until the chunk is over
-    kept: bool = False
+    message = b""
+    attached: Sequence[Segment | None] = ()  # alive until the chunk is over
+    kept = False
+
+    def __init__(self, link: Link, chunk: Chunk) -> None:
+        segment, memory = link.staging, link.staging_memory
+        if not chunk.inputs.area:
+            segment = link.take_segment(chunk.inputs.size + chunk.results.size)
+            memory = np.asarray(segment)
+        assert segment is not None and memory is not None
+        self.link, self.segment, self.memory = link, segment, memory
 
 
 def _quick(nbytes: int, rows: int) -> bool:
     # Threads that make many small copies spend their time passing the GIL around.
-    return nbytes <= _QUICK_BYTES or nbytes < SMALL * rows
+    return nbytes <= QUICK_BYTES or nbytes < SMALL * rows
 
 
 def stages_quickly(chunk: Chunk) -> bool:
@@ -48,6 +51,14 @@ def stages_quickly(chunk: Chunk) -> bool:
         return False
     refs = [ref for row in chunk.rows if row.parcel and row.parcel.refs for ref in row.parcel.refs]
     return all(link.holds(ref.segment_id) for ref in (*refs, *chunk.job.task.refs))
+
+
+def needs_nothing(chunk: Chunk, link: Link) -> bool:
+    """Whether the worker already holds the task, and all that its first row refers to."""
+    task, parcel = chunk.job.task, chunk.rows[0].parcel
+    assert parcel is not None
+    refs = parcel.refs + task.refs
+    return link.holds(task.id) and (not refs or all(link.holds(ref.segment_id) for ref in refs))
 
 
 def stage(chunk: Chunk, threads: Threads) -> dict[Row, BaseException | None]:
@@ -66,45 +77,50 @@ def stage(chunk: Chunk, threads: Threads) -> dict[Row, BaseException | None]:
             rejected[row] = error
     try:
         if rows:
-            _write(chunk, rows, parcels, threads)  # type: ignore[arg-type]
+            chunk.payload.message = write(chunk, rows, parcels, threads)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         rejected |= {row: copy.copy(error).with_traceback(error.__traceback__) for row in rows}
     return rejected
 
 
-def _write(chunk: Chunk, rows: list[Row], parcels: list[Parcel], threads: Threads) -> None:
+def write(
+    chunk: Chunk, rows: list[Row], parcels: list[Any], threads: Threads, express: bool = False
+) -> bytes:
+    """Copy the rows' parcels in. Gives the message that describes them."""
     cargo: Cargo = chunk.payload
     job, segment = chunk.job, cargo.segment
     blocks = [job.source.block(row, chunk.direct) for row in rows] if job.source else None
     refs = [ref for parcel in parcels if parcel.refs for ref in parcel.refs]
-    targets = [ref for block in blocks or () for ref in block.targets]
-    cargo.attached = [segment, *(ref.segment for ref in (*refs, *targets, *job.task.refs))]
-    if not all(each is None or cargo.link.holds(each.id) for each in cargo.attached):
-        cargo.link.attach(cargo.attached)
+    inputs, results = chunk.inputs, chunk.results
+    if refs or blocks or job.task.refs or not inputs.area:
+        targets = [ref for block in blocks or () for ref in block.targets]
+        cargo.attached = [segment, *(ref.segment for ref in (*refs, *targets, *job.task.refs))]
+        if not all(each is None or cargo.link.holds(each.id) for each in cargo.attached):
+            cargo.link.attach(cargo.attached)
 
-    if chunk.inputs.size > _QUICK_BYTES:
-        for region in (chunk.inputs, chunk.results):
+    if large := inputs.size > QUICK_BYTES:
+        for region in (inputs, results):
             segment.touch(region.start, region.size)
-    writer = Writer(np.asarray(segment)[chunk.inputs.start :][: chunk.inputs.size])
-    runs = writer.write(parcels, job.task.align, threads.copy_all, native=job.task.on_device)
+    writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
+    runs = writer.write(
+        parcels, job.task.align, threads.copy_all if large else copy_all, job.task.on_device
+    )
     if len(writer.memories) > 1:
         raise ValueError("an input gave a block that is larger than its shape and dtype say.")
-    inputs, results = ((segment.id, r.start, r.size) for r in (chunk.inputs, chunk.results))
-    ordered = job.home is not None
-    terms = (chunk.careful, ordered, rows[0].starved, rows[0].starved or job.once or ordered)
-    work = Work(chunk.id, job.task.id, runs, inputs, results, bool(refs), blocks, *terms)
-    cargo.message = encode(work)
+    regions = (segment.id, inputs.start, inputs.size), (segment.id, results.start, results.size)
+    ordered, starved = job.home is not None, rows[0].starved
+    terms = (chunk.careful, ordered, starved, starved or job.once or ordered, express)
+    return encode(Work(chunk.id, job.task.id, runs, *regions, bool(refs), blocks, *terms))
 
 
 def delivers_quickly(delivery: Deliver) -> bool:
     answer = delivery.answer
-    return (
-        not answer.errors
-        and not delivery.chunk.job.sink.borrows
-        and _quick(answer.result_bytes, len(delivery.rows))
-        and not any(isinstance(skeletons[0], bytes) for skeletons, _ in answer.runs)
-    )
+    for skeletons, _ in answer.runs:
+        if type(skeletons[0]) is bytes:
+            return False
+    plain = not (answer.errors or delivery.chunk.job.sink.borrows)
+    return plain and _quick(answer.result_bytes, len(delivery.rows))
 
 
 def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
@@ -112,9 +128,11 @@ def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
     if not any(delivery.rows):
         return
     chunk, failures = delivery.chunk, delivery.answer.errors
-    errors = {at - delivery.first: unpack_failure(each) for at, each in failures.items()}
+    errors: dict[int, Exception] = {}
+    for at, failure in failures.items():
+        errors[at - delivery.first] = unpack_failure(failure)
     _deliver_results(delivery, errors, heap, threads)
-    for at, error in sorted(errors.items()):
+    for at, error in sorted(errors.items()) if errors else ():
         if at + delivery.first not in failures:
             traceback.clear_frames(error.__traceback__)
         if row := delivery.rows[at]:
@@ -126,14 +144,17 @@ def _deliver_results(
 ) -> None:
     """Hand over the rows that have no error. One whose result cannot be unpacked gains one."""
     chunk, sink = delivery.chunk, delivery.chunk.job.sink
-    memories = [np.asarray(chunk.payload.segment)[chunk.results.start :]]
-    memories += [np.frombuffer(frame, np.uint8) for frame in delivery.frames]
-    read = Stack.arrays if sink.borrows else functools.partial(heap.take, threads=threads)
+    memories = [chunk.payload.memory[chunk.results.start :]]
+    for frame in delivery.frames:
+        memories.append(np.frombuffer(frame, np.uint8))
     values: list[Any] = []
     for run in delivery.answer.runs:
         skeletons = run[0]
         try:
-            columns = [read(c) if isinstance(c, Stack) else c for c in read_columns(run, memories)]
+            columns: list[Any] = read_columns(run, memories)
+            for at, column in enumerate(columns):
+                if type(column) is Stack:
+                    columns[at] = column.arrays() if sink.borrows else heap.take(column, threads)
         except (MemoryError, OSError) as error:
             errors |= {len(values) + row: copy.copy(error) for row in range(len(skeletons))}
             values += [None] * len(skeletons)

@@ -80,6 +80,7 @@ class Host(Protocol):
     def watch(self, fd: int, on_readable: Callable[[], bool]) -> None: ...
     def unwatch(self, fd: int) -> None: ...
     def receive(self) -> bool: ...
+    def receive_express(self, link: Link) -> bool: ...
 
 
 @dataclass
@@ -262,6 +263,7 @@ class Supervisor:
         slot.process = _Process(link, listener, watchdog, config.start_timeout)
         for fd, reader in listener.readers.items():
             host.watch(fd, reader)
+        host.watch(link.express.fileno(), functools.partial(host.receive_express, link))
         host.watch(child.pidfd, functools.partial(self._exited, link))
 
         staging = link.staging
@@ -271,7 +273,8 @@ class Supervisor:
             link.identity, slot.index, slot.device, options, staging.id, config.debug, _log_level()
         )
         with contextlib.suppress(ConnectionError):
-            messages.tell(child.control, setup, self._socket_fd, link.page.fd)
+            fds = (self._socket_fd, link.express_far_end.fileno(), link.page.fd)
+            messages.tell(child.control, setup, *fds)
         link.attach([staging])
         if slot.device.kind == "gpu" and not slot.device.simulator:
             # Pinning will touch every page; here that overlaps the making of the context.
@@ -324,6 +327,7 @@ class Supervisor:
         host, slot, process = self._host, self._slots[link.index], self._process(link.index)
         process.leaving = True
         host.receive()  # what it answered before it went still counts
+        host.receive_express(link)
         code = link.child.reap(0.05)
         stack, last, slot.process = self._unlink(process), link.status(), None
         host.threads.run(link.close)  # unmapping its staging area would hold up the other workers
@@ -380,7 +384,7 @@ class Supervisor:
         """Stop listening to a process that has gone. Gives its last stack."""
         link, listener = process.link, process.listener
         listener.read()
-        for fd in (*listener.readers, link.child.pidfd):
+        for fd in (*listener.readers, link.express.fileno(), link.child.pidfd):
             self._host.unwatch(fd)
         listener.readers.clear()
         del self.links[link.identity]

@@ -64,6 +64,10 @@ class Trace(Record):
         self._mark(worker, loss.cause, now, {"worker": loss.description, "stack": loss.stack})
         self._write()
 
+    def tick(self, now: float) -> None:
+        if len(self._events) >= _BATCH_EVENTS or now - self._written_at > _BATCH_SECONDS:
+            self._write()
+
     def close(self) -> None:
         super().close()
         self._write()
@@ -84,8 +88,6 @@ class Trace(Record):
             f'{{"name":{name},{thread.fields},"ts":{first},"dur":{thread.end - first},'
             f'"args":{{"chunk":{chunk.id},"rows":{len(chunk.rows)}}}}}'
         )
-        if len(self._events) >= _BATCH_EVENTS or end - self._written_at > _BATCH_SECONDS:
-            self._write()
 
     def _mark(self, worker: int, name: str, when: float, details: object) -> None:
         place = {"pid": worker + 1, "tid": _thread_id(worker, "compute", 0)}

@@ -51,6 +51,11 @@ class TaskFuture(Future[T]):
     def result(self, timeout: float | None = None) -> T:
         self._check_process()
         try:
+            if timeout != 0 and (row := self._row):
+                self._coordinator.attend(row)
+                del row
+            if self._state == "FINISHED" and self._exception is None:
+                return self._result  # type: ignore[return-value]
             return super().result(timeout)
         except KeyboardInterrupt:
             self._interrupted()
@@ -94,8 +99,10 @@ class TaskFuture(Future[T]):
 
     def _succeed(self, value: T) -> None:
         self._row = None
-        with contextlib.suppress(InvalidStateError):
+        try:  # noqa: SIM105 (suppress would cost as much as the call)
             self.set_result(value)
+        except InvalidStateError:
+            pass
 
     def _fail(self, error: BaseException) -> bool:
         self._row = None
@@ -112,9 +119,9 @@ class TaskFuture(Future[T]):
 class FutureSink(Sink):
     """Each row's tag is its future."""
 
-    def enqueue(self, future: TaskFuture[Any], row: Row) -> None:
+    def tie(self, future: TaskFuture[Any], row: Row) -> Row:
         row.tag, future._row = future, row
-        future._coordinator.add([row])
+        return row
 
     def claim(self, row: Row) -> bool:
         future: TaskFuture[Any] = row.tag

@@ -31,7 +31,7 @@ _INLINE_BYTES = 256 << 10
 _CACHED_TASKS = 64
 _CACHED_BYTES = 256 << 20
 _NOTHING = Parcel.of(TUPLE, ())
-_kernels: weakref.WeakKeyDictionary[Kernel, tuple[dict[str, Any], Parcel]]
+_kernels: weakref.WeakKeyDictionary[Kernel, tuple[dict[str, Any], tuple[Parcel, bytes]]]
 _kernels = weakref.WeakKeyDictionary()
 
 
@@ -77,9 +77,10 @@ class TaskCache:
         elif wants_device_arrays(function):
             kind = Kind.ON_DEVICE
         with explained(f"the function {name_of(function)}"):
-            code = _pickled(function)
-            bound = pack_call(args, kwargs, kind is not Kind.PLAIN) if args or kwargs else _NOTHING
-        key = fingerprint(code) + fingerprint(bound)
+            (code, key), bound = _pickled(function), _NOTHING
+            if args or kwargs:
+                bound = pack_call(args, kwargs, kind is not Kind.PLAIN)
+                key += fingerprint(bound)
         with self._lock:
             if task := self._in_use.get(key):
                 if key in self._tasks:
@@ -107,17 +108,17 @@ def actor_task(cls: type) -> Task:
         return Task(cls, Kind.ACTOR, Pickler().parcel(cls), _NOTHING)
 
 
-def _pickled(function: Any) -> Parcel:
-    if not isinstance(function, Kernel):
-        return Pickler().parcel(function)
+def _pickled(function: Any) -> tuple[Parcel, bytes]:
+    """The function's parcel, and its fingerprint."""
     # Pickling takes longer than a small launch, and a kernel's settings seldom change.
-    settings = vars(function)
-    if (known := _kernels.get(function)) and known[0] == settings:
+    settings = vars(function) if type(function) is Kernel else None
+    if settings and (known := _kernels.get(function)) and known[0] == settings:
         return known[1]
     parcel = Pickler().parcel(function)
-    if type(function) is Kernel and all(map(_is_fixed, settings.values())):
-        _kernels[function] = (copy.deepcopy(settings), parcel)
-    return parcel
+    pickled = parcel, fingerprint(parcel)
+    if settings and all(map(_is_fixed, settings.values())):
+        _kernels[function] = (copy.deepcopy(settings), pickled)
+    return pickled
 
 
 def _is_fixed(value: object) -> bool:

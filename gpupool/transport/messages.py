@@ -1,7 +1,7 @@
 """What the coordinator and a worker say to each other.
 
 ZeroMQ carries the work. A socket pair carries descriptors, which ZeroMQ cannot, and the messages
-that a busy worker must still hear.
+that a busy worker must still hear. Another, the express socket, carries a lone small call.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from gpupool.transport.segments import Ref
 from gpupool.transport.tables import Run
 
 CONTROL_BYTES = 128 << 10  # the longest message on the socket pair
+EXPRESS_BYTES = 16 << 10  # and on the express socket
 
 
 class Kind(enum.IntEnum):
@@ -67,6 +68,7 @@ class Work(NamedTuple):
     ordered: bool  # an actor's calls, which are never handed back
     starved: bool  # it ran out of device memory before, so caches are freed first
     last_try: bool  # running out of device memory is an error, not a reason to run again
+    express: bool  # it came by the express socket, and a short answer may go back that way
 
 
 class Answer(NamedTuple):
@@ -121,7 +123,7 @@ class Stop(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """On the socket pair, with the descriptors of the ZeroMQ socket and of the status page."""
+    """On the socket pair, with descriptors: ZeroMQ's socket, the express one, the status page."""
 
     identity: bytes
     worker: int
@@ -165,8 +167,8 @@ def encode(message: tuple[Any, ...]) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    code, *fields = pickle.loads(data)
-    return tuple.__new__(_TYPES[code], fields)
+    fields = pickle.loads(data)
+    return tuple.__new__(_TYPES[fields[0]], fields[1:])
 
 
 def tell(control: socket.socket, message: tuple[Any, ...], *fds: int) -> None:
@@ -176,7 +178,7 @@ def tell(control: socket.socket, message: tuple[Any, ...], *fds: int) -> None:
 def hear(control: socket.socket) -> tuple[Any, list[int]]:
     """The next message and its descriptors; None once the other side has gone."""
     try:
-        data, fds, _, _ = socket.recv_fds(control, CONTROL_BYTES, 2)
+        data, fds, _, _ = socket.recv_fds(control, CONTROL_BYTES, 3)
     except ConnectionResetError:
         return None, []
     for fd in fds:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupool.transport.parcels import ALIGN, ATOM, NUMPY_SCALARS, Parcel, Skeleton
+from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, Parcel, Skeleton
 from gpupool.transport.segments import Array, Shape
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
@@ -25,6 +25,10 @@ DENSE = 1  # the `align` that leaves no gaps
 
 Run: TypeAlias = tuple[Sequence[Skeleton], list[Any]]  # a skeleton per row; described columns
 Copier: TypeAlias = Callable[[Sequence[tuple[Array, Any]]], None]
+
+_FORM, _LEAVES, _SHAPE, _SKELETON = map(
+    operator.attrgetter, ("form", "leaves", "shape", "skeleton")
+)
 
 
 def round_up(nbytes: int, align: int = ALIGN) -> int:
@@ -39,7 +43,7 @@ def is_native(dtype: np.dtype[Any]) -> bool:
 class Stack:
     """Arrays of one dtype, one after another in `memory`."""
 
-    __slots__ = ("align", "dtype", "memory", "offsets", "place", "shapes", "uniform")
+    __slots__ = ("align", "dtype", "memory", "offsets", "place", "shapes", "small", "uniform")
     memory: Array
     place: tuple[int, int]  # which of the table's memories, and where in it
 
@@ -47,30 +51,32 @@ class Stack:
         self.dtype, self.shapes, self.align = dtype, shapes, align
         self.uniform = shapes.count(shapes[0]) == len(shapes)
         self.offsets: Sequence[int]  # of each array, then of the end
-        if self.uniform and (step := round_up(math.prod(shapes[0]) * dtype.itemsize, align)):
+        if self.uniform and (step := math.prod(shapes[0]) * dtype.itemsize):
+            step += -step % align
             self.offsets = range(0, step * len(shapes) + 1, step)
         else:
             sizes = [round_up(math.prod(shape) * dtype.itemsize, align) for shape in shapes]
             self.offsets = [0, *itertools.accumulate(sizes)]
+        self.small = self.offsets[-1] < SMALL * len(shapes)
 
     def at(self, memories: Sequence[Array], which: int, start: int) -> Stack:
         self.place = (which, start)
         self.memory = memories[which][start : start + self.offsets[-1]]
         return self
 
-    @property
-    def small(self) -> bool:
-        return self.offsets[-1] < SMALL * len(self.shapes)
-
     def arrays(self) -> list[Array]:
         dtype, memory = self.dtype, self.memory
+        if len(self.shapes) == 1:
+            return [np.ndarray(self.shapes[0], dtype, memory)]
         if self._regular():
             return list(self._block())
         pairs = zip(self.shapes, self.offsets, strict=False)
         return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
 
     def fill(self, arrays: Sequence[Any], copy: Copier) -> None:
-        if self.small and self._regular() and type(arrays[0]) is np.ndarray:
+        if len(arrays) == 1:
+            copy([(np.ndarray(self.shapes[0], self.dtype, self.memory), arrays[0])])
+        elif self.small and self._regular() and type(arrays[0]) is np.ndarray:
             self._block()[...] = list(arrays)  # a tuple would be read as one record
         else:
             copy(list(zip(self.arrays(), arrays, strict=True)))
@@ -112,20 +118,20 @@ class Writer:
     ) -> list[Run]:
         """Copy the parcels in. With `native`, their byte order is converted on the way."""
         runs: list[Run] = []
-        for form, group in itertools.groupby(parcels, operator.attrgetter("form")):
+        for form, group in itertools.groupby(parcels, _FORM):
             run = list(group)
             columns: list[Any] = []
-            leaves = zip(*[parcel.leaves for parcel in run], strict=True)
+            leaves = zip(*map(_LEAVES, run), strict=True)
             for dtype, values in zip(form[1:], leaves, strict=True):
                 if dtype is ATOM:
                     columns.append(_describe_scalars(values))
                     continue
                 if native and not is_native(dtype):
                     dtype = dtype.newbyteorder("=")
-                stack = self.reserve(dtype, [value.shape for value in values], align)
+                stack = self.reserve(dtype, list(map(_SHAPE, values)), align)
                 stack.fill(values, copy)
                 columns.append(stack.describe())
-            runs.append(([parcel.skeleton for parcel in run], columns))
+            runs.append((list(map(_SKELETON, run)), columns))
         return runs
 
 
@@ -135,6 +141,26 @@ def _describe_scalars(values: tuple[Any, ...]) -> list[Any] | Array:
     if len(values) > 3 and kind in NUMPY_SCALARS and set(map(type, values)) == {kind}:
         return np.array(values, kind)
     return list(values)
+
+
+def joined(runs: list[Run]) -> list[Run]:
+    """Make one run of lone arrays that were written one after another, for one copy to take."""
+    result: list[Run] = []
+    last: tuple[Any, ...] = ()  # the dtype of the previous lone array, and where it ends
+    for run in runs:
+        skeletons, columns = run
+        if skeletons != [BARE] or type(columns[0]) is not tuple:
+            result.append(run)
+            last = ()
+            continue
+        dtype, shape, _, which, start = columns[0]
+        if type(dtype) is str and last == (dtype, which, start):
+            result[-1][0].append(BARE)  # type: ignore[attr-defined]
+            result[-1][1][0][1].append(shape)
+        else:
+            result.append(([BARE], [(dtype, [shape], ALIGN, which, start)]))
+        last = (dtype, which, start + round_up(math.prod(shape) * np.dtype(dtype).itemsize))
+    return result
 
 
 def read_columns(run: Run, memories: Sequence[Array]) -> list[Stack | list[Any]]:

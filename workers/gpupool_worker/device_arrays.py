@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +14,8 @@ import pyopencl.array
 
 from gpupool.tasks.binding import for_device
 from gpupool.transport.messages import Block
-from gpupool.transport.parcels import BARE, TUPLE, Parcel, Pickler, flat, restrided
-from gpupool.transport.segments import Array
+from gpupool.transport.parcels import ALIGN, BARE, TUPLE, Parcel, Pickler, flat, restrided
+from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import SMALL
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
@@ -49,7 +51,14 @@ class DeviceArrays:
     def __init__(self, device: Device, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
 
-    def place(self, flight: Flight, value: Any, seen: set[int]) -> Any:
+    def place_call(
+        self, flight: Flight, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        seen: set[int] = set()
+        placed = [self._place(flight, value, seen) for value in args]
+        return placed, kwargs and self._place(flight, kwargs, seen)
+
+    def _place(self, flight: Flight, value: Any, seen: set[int]) -> Any:
         """The value with its arrays, also those in lists, tuples and dicts, on the device."""
         if isinstance(value, np.ndarray):
             is_first = id(value) not in seen  # each mention of an array gets its own buffer
@@ -58,37 +67,55 @@ class DeviceArrays:
         if isinstance(value, dict):
             placed = copy.copy(value)
             for key, item in value.items():
-                placed[key] = self.place(flight, item, seen)
+                placed[key] = self._place(flight, item, seen)
             return placed
         if type(value) in (list, tuple):
-            return type(value)([self.place(flight, item, seen) for item in value])
+            return type(value)([self._place(flight, item, seen) for item in value])
         if isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make([self.place(flight, item, seen) for item in value])
+            return value._make([self._place(flight, item, seen) for item in value])
         return value
 
     def _upload(self, flight: Flight, given: Array, in_place: bool) -> Any:
         device, transfers = self._device, self._transfers
         constant = transfers.constants.get(id(given))
         host = given if constant else for_device(given)
-        dtype, nbytes = host.dtype.newbyteorder("="), host.nbytes
-        kind, data = DeviceArray, None
+        dtype, nbytes = host.dtype.newbyteorder("=") if constant else host.dtype, host.nbytes
+        kind, data, is_staged = DeviceArray, None, host.base is flight.inputs
         if constant and constant.broadcast:
             kind, data = _Broadcast, transfers.resident(constant)
-        elif in_place and host.base is flight.inputs and (data := transfers.wrap(flight, host)):
+        elif in_place and is_staged and (data := transfers.wrap(flight, host)):
             pass
         elif nbytes:
             # From the tasks' own pool and filled in order on their queue, so the task may keep it.
             data = device.allocator(nbytes)
-            if constant or (
-                transfers.overlaps and _WORTH_OVERLAPPING <= nbytes <= _OVERLAPPED_BYTES
-            ):
-                waits: list[Any] = []
-                transfers.duplicate(
-                    transfers.upload(flight, device.compute, host, waits), data, nbytes, waits
+            waits: list[Any] = []
+            if is_staged and (inputs := flight.inputs) is not None and self._overlaps(inputs):
+                flight.uploaded = flight.uploaded or transfers.upload(
+                    flight, device.compute, inputs, waits
                 )
+                offset = host.ctypes.data - inputs.ctypes.data
+                transfers.duplicate(flight.uploaded, data, nbytes, waits, offset)
+            elif constant or self._overlaps(host):
+                source = transfers.upload(flight, device.compute, host, waits)
+                transfers.duplicate(source, data, nbytes, waits)
             else:
                 transfers.write(flight, device.compute, data, host)
-        return kind(device.compute, host.shape, dtype, allocator=device.allocator, data=data)
+        # pyopencl's own shortcut. Checking the shape would take longer than the upload.
+        return kind(
+            None,
+            host.shape,
+            dtype,
+            allocator=device.allocator,
+            data=data,
+            strides=_strides(host.shape, dtype.itemsize),
+            _fast=True,
+            _size=host.size,
+            _context=device.context,
+            _queue=device.compute,
+        )
+
+    def _overlaps(self, host: Array) -> bool:
+        return self._transfers.overlaps and _WORTH_OVERLAPPING <= host.nbytes <= _OVERLAPPED_BYTES
 
     def store(self, flight: Flight, block: Block, value: Any, residents: Residents) -> Any:
         """Put a block's results straight into a shared `out` if they fit. `...` then says so."""
@@ -110,6 +137,11 @@ class DeviceArrays:
             and value.dtype.kind != "O"
         ):
             flight.add_small(value)
+            return
+        if type(value) is DeviceArray and _is_whole(value):
+            stack = flight.writer.reserve(value.dtype, [value.shape], ALIGN)
+            self.fetch(flight, [(*stack.arrays(), value)])
+            flight.add_entries([([BARE], [stack.describe()])])
             return
         skeleton, parts = (TUPLE, value) if type(value) is tuple else (BARE, (value,))
         if parcel := flat(skeleton, parts):
@@ -144,8 +176,20 @@ class DeviceArrays:
                 self._transfers.download(flight, source.base_data, host, source.offset)
 
 
+@functools.lru_cache(256)
+def _strides(shape: Shape, itemsize: int) -> Shape:
+    """Of a C-contiguous array, as pyopencl writes them."""
+    return tuple(
+        itemsize * math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))
+    )
+
+
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, DeviceArray) and (value.flags.c_contiguous or not value.size)
+    return isinstance(value, DeviceArray) and (
+        value.strides == _strides(value.shape, value.dtype.itemsize)
+        or value.flags.c_contiguous
+        or not value.size
+    )
 
 
 class _ResultPickler(Pickler):

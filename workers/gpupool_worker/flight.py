@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,10 +17,11 @@ from gpupool.transport.failures import Failure, pack_failure
 from gpupool.transport.messages import Answer, Span, Work
 from gpupool.transport.parcels import BARE, Parcel
 from gpupool.transport.segments import Array
-from gpupool.transport.tables import SMALL, Copier, Run, Writer
+from gpupool.transport.tables import SMALL, Copier, Run, Writer, joined
 from gpupool_worker.faults import translate
 
 _QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
+_STATUS = operator.attrgetter("command_execution_status")
 _RESULT_ALIGN = 64
 _NO_RESULT = Parcel.of(BARE, (None,))
 
@@ -45,6 +47,8 @@ class Flight:
         self.keep: list[Any] = []  # buffers and events that the device may still be using
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
+        self.first_marker: Any = None  # before the first row's kernels
+        self.uploaded: Any = None  # all the inputs, in one buffer
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._began = self.since
         self._entries: list[Run | Deferred] = []
@@ -58,13 +62,13 @@ class Flight:
         """Wait for this event before answering, and time it, from `first` if given."""
         self.keep.append(event)
         self.last_events[queue] = event
-        if lane:
+        if lane and not self.work.express:  # reading the times would take as long as the work
             self._clock = self._clock or (time.monotonic(), event)
             self._timed.append((lane, first or event, event))
         return event
 
     def done(self) -> bool:
-        return all(event.command_execution_status <= 0 for event in self.last_events.values())
+        return max(map(_STATUS, self.last_events.values()), default=0) <= 0
 
     def add(self, parcel: Parcel, copy: Copier | None = None) -> None:
         """Take one row's result now: the next row may reuse its arrays."""
@@ -102,6 +106,7 @@ class Flight:
             runs.append(self._resolve(entry) if isinstance(entry, Deferred) else entry)
             count, taken = count - len(runs[-1][0]), taken + 1
         del self._entries[:taken]
+        runs = joined(runs) if taken > 1 else runs
         errors = {at: self.errors.pop(at) for at in list(self.errors) if at < self.settled}
 
         now = time.monotonic()
@@ -150,4 +155,5 @@ class Flight:
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []
         self.keep, self.last_events, self.previous_row = [], {}, []
+        self.first_marker = self.uploaded = None
         return inputs

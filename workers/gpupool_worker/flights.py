@@ -10,19 +10,20 @@ from typing import Any
 
 import pyopencl as cl
 
-from gpupool.transport.messages import Channel, Freed, encode
+from gpupool.transport.messages import Freed
 from gpupool.transport.status import PHASE, ROW, STEP, Phase
 from gpupool_worker import faults
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
+from gpupool_worker.mail import Mail
 from gpupool_worker.transfers import Transfers
 
 
 class Flights(deque[Flight]):
-    def __init__(self, device: Device, transfers: Transfers, channel: Channel) -> None:
+    def __init__(self, device: Device, transfers: Transfers, mail: Mail) -> None:
         super().__init__()
         self._device, self._page = device, device.page
-        self._transfers, self._channel = transfers, channel
+        self._transfers, self._mail = transfers, mail
         self._kept: dict[int, weakref.ref[Any]] = {}  # inputs that tasks still refer to, by chunk
         # The main thread holds this except while it is in a task or waits for the device. Only
         # then can the watcher answer for it.
@@ -85,7 +86,7 @@ class Flights(deque[Flight]):
         if self._kept:
             for chunk in [chunk for chunk, ref in self._kept.items() if ref() is None]:
                 del self._kept[chunk]
-                self._channel.send(encode(Freed(chunk)))
+                self._mail.send(Freed(chunk))
         if kept := inputs() is not None:
             self._kept[flight.work.chunk] = inputs
         self.answer(flight, kept)
@@ -97,7 +98,8 @@ class Flights(deque[Flight]):
 
     def answer(self, flight: Flight, kept: bool = False) -> None:
         answer, frames = flight.answer(kept)
-        self._channel.send(encode(answer), *frames)
+        # `Freed` must not overtake the answer that it follows.
+        self._mail.send(answer, frames, express=flight.work.express and not kept)
 
 
 def flush_output() -> None:

@@ -34,6 +34,7 @@ class Functions:
         self._device, self._page = device, device.page
         self._residents, self._flights = residents, flights
         self._arrays = DeviceArrays(device, transfers)
+        self._unmarked = False  # no event yet follows what the last function may have queued
         self.brief: object = None  # the last function or method, if it returned promptly
 
     def run(
@@ -48,6 +49,7 @@ class Functions:
                 columns[position] = column.arrays()
         call = self._call_plain if kind == Kind.PLAIN else self._call_overlapped
         flights, blocks, add = self._flights, flight.work.blocks, self._arrays.add_result
+        compute, self._unmarked = device.compute, False
         device.block = block = None
         for skeleton, leaves in zip(skeletons, rows_of(columns, len(skeletons)), strict=True):
             position = flight.begun
@@ -63,11 +65,13 @@ class Functions:
             try:
                 args, kwargs = (leaves, {}) if skeleton == TUPLE else unpack_call(skeleton, leaves)
                 value = call(flight, task, args, kwargs)
-                page[PHASE] = _PICKLE
+                page[PHASE], before = _PICKLE, flight.last_events.get(compute)
                 if block and block.targets:
                     value = self._arrays.store(flight, block, value, self._residents)
                 add(flight, value)
                 del value, args, kwargs
+                if self._unmarked and flight.last_events.get(compute) is before:  # no download
+                    flight.track(compute, cl.enqueue_marker(compute))
             except DeviceLost:
                 raise
             except BaseException as error:
@@ -106,17 +110,20 @@ class Functions:
             self._flights.settle(flight, position)
             page[ROW] = position
             page[STEP] += 1
-        first = None
         if on_device:
             # Behind another row's kernel, even a short call may have to wait.
             page[PHASE] = Phase.UPLOAD if page[ROW] >= 0 else _RUN
-            args, kwargs = self._arrays.place(flight, (args, kwargs), set())
-            first = cl.enqueue_marker(compute)
+            args, kwargs = self._arrays.place_call(flight, args, kwargs)
+            if not (flight.first_marker or flight.work.express):
+                flight.first_marker = cl.enqueue_marker(compute)
         began = time.monotonic()
         value = self._unlocked(function, args, kwargs, False)
         self.brief = name if time.monotonic() - began < _BRIEF_SECONDS else None
-        if on_device or self._device.queue_seen:
-            flight.track(compute, cl.enqueue_marker(compute), "compute" if first else "", first)
+        self._unmarked = on_device or self._device.queue_seen
+        # A marker costs as much as a launch, so a chunk's rows are timed together.
+        if flight.first_marker and flight.begun >= flight.limit:
+            flight.track(compute, cl.enqueue_marker(compute), "compute", flight.first_marker)
+            self._unmarked = False
         return value
 
     def _unlocked(

@@ -53,6 +53,10 @@ class Launcher:
         if mergeable and self._merge(flight, prepared, bind, skeletons, columns):
             return
         arrays = [column.arrays() if isinstance(column, Stack) else column for column in columns]
+        if count == 1:
+            self._device.page[PHASE] = Phase.RUN
+            self._launch_each(flight, prepared, [_attempt(bind, skeletons[0], *rows_of(arrays, 1))])
+            return
         alike = together and all(c.uniform if type(c) is Stack else _one_scalar(c) for c in columns)
         alike = alike and set(skeletons) == {TUPLE} and type(prepared.kernel) is Kernel
         for start in range(0, count, SLAB_ROWS):
@@ -133,7 +137,7 @@ class Launcher:
                     wrapped.append(buffer)
                 else:
                     buffer = transfers.allocate(flight, nbytes)
-                    transfers.zero(compute, buffer, nbytes if zeroed else 0)
+                    transfers.zero(flight, compute, buffer, nbytes if zeroed else 0)
                     downloads.append((buffer, host, skip))
             prepared.handle.set_arg(index, buffer)
 

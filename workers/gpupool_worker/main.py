@@ -23,6 +23,7 @@ from gpupool.transport.segments import Mapping
 from gpupool_worker import notices
 from gpupool_worker.device import Device
 from gpupool_worker.faults import DeviceLost
+from gpupool_worker.mail import Mail
 from gpupool_worker.pipeline import Pipeline
 from gpupool_worker.probe import probe
 
@@ -44,7 +45,9 @@ def main(driver: str, control_fd: int, stacks_fd: int) -> None:
     os._exit(0)  # drivers crash and hang in their exit handlers
 
 
-def _serve(control: socket.socket, setup: Setup, stacks: int, socket_fd: int, page_fd: int) -> None:
+def _serve(
+    control: socket.socket, setup: Setup, stacks: int, socket_fd: int, express_fd: int, page_fd: int
+) -> None:
     if not setup.debug:  # dumping gigabytes of core would delay the retry
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     for stream in (sys.stdout, sys.stderr):
@@ -59,7 +62,7 @@ def _serve(control: socket.socket, setup: Setup, stacks: int, socket_fd: int, pa
     try:
         device = Device(setup, status.words(Mapping(page_fd, status.PAGE_BYTES)))
         set_current(device)
-        pipeline = Pipeline(device, channel, control, setup.staging)
+        pipeline = Pipeline(device, Mail(channel, express_fd), control, setup.staging)
         _dump_stacks_to(stacks)  # a driver's compiler puts in handlers of its own
         gc.freeze()  # collections need never look at the imported modules again
         channel.send(encode(Hello()))

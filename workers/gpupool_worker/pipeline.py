@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import gc
 import os
-import select
 import socket
 import time
-from collections import deque
 from typing import Any
 
 from gpupool.transport import by_value, messages
 from gpupool.transport.failures import pack_failure
-from gpupool.transport.messages import Answer, Channel, Kind, Work, decode, encode
+from gpupool.transport.messages import Answer, Kind, Work
 from gpupool.transport.status import CHUNK, PHASE, ROW, STEP, Phase
 from gpupool.transport.tables import read_columns
 from gpupool_worker import faults
@@ -24,6 +22,7 @@ from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights, flush_output
 from gpupool_worker.functions import Functions
 from gpupool_worker.launcher import Launcher
+from gpupool_worker.mail import Mail
 from gpupool_worker.residents import Residents, Task
 from gpupool_worker.transfers import Transfers
 from gpupool_worker.watcher import watch
@@ -34,16 +33,14 @@ _LONGEST_NAP = 0.001
 
 
 class Pipeline:
-    def __init__(
-        self, device: Device, channel: Channel, control: socket.socket, staging: int
-    ) -> None:
-        self._device, self._page, self._channel = device, device.page, channel
+    def __init__(self, device: Device, mail: Mail, control: socket.socket, staging: int) -> None:
+        self._device, self._page, self._mail = device, device.page, mail
         self._transfers = Transfers(device)
         self.residents = Residents(self._transfers)
-        self._flights = Flights(device, self._transfers, channel)
+        self._flights = Flights(device, self._transfers, mail)
         self._functions = Functions(device, self._transfers, self.residents, self._flights)
         self._launcher = Launcher(device, self._transfers, self.residents, self._flights)
-        self._inbox: deque[Any] = deque()
+        self._inbox = mail.inbox
         watch(control, self._page, self.residents, self._recall)
         self.residents.memory((staging, 0, 0), pin=True)
 
@@ -71,16 +68,14 @@ class Pipeline:
             while flights and flights[0].done():
                 flights.land()
                 since = time.monotonic()
-            if self._inbox:
+            if self._inbox or self._mail.fetch():
                 return self._inbox.popleft()
-            if frames := self._channel.receive():
-                return decode(frames[0])
             waited = time.monotonic() - since
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
                 nap = min(waited / 16, _LONGEST_NAP) if flights else None
-                select.select([self._channel.fd], [], [], nap)
+                self._mail.wait(nap)
 
     def _initialize(self, task_id: int | None) -> None:
         failure = None
@@ -90,7 +85,7 @@ class Pipeline:
         except BaseException as error:
             failure = pack_failure(faults.translate(error))
         flush_output()
-        self._channel.send(encode(messages.Ready(failure)))
+        self._mail.send(messages.Ready(failure))
 
     def _begin(self, work: Work) -> None:
         task, page, flights = self.residents.task(work.task), self._page, self._flights
@@ -163,13 +158,13 @@ class Pipeline:
         if not self._flights.lock.acquire(timeout=0.005):
             return  # the coordinator will ask again
         try:
-            while frames := self._channel.receive():
-                self._inbox.append(decode(frames[0]))
+            while self._mail.fetch():
+                pass
             # From the last, since each goes back to the front of the queue.
             for work in reversed([message for message in self._inbox if type(message) is Work]):
                 if not work.ordered:
                     self._inbox.remove(work)
-                    self._channel.send(encode(Answer(work.chunk, 0, 0, [], {}, 0.0, 0, [])))
+                    self._mail.send(Answer(work.chunk, 0, 0, [], {}, 0.0, 0, []))
             if self._flights:
                 flight = self._flights[-1]
                 limit = flight.limit if flight.work.ordered else min(flight.begun, flight.limit)

@@ -143,7 +143,7 @@ class Slabs:
                 if type(values[0]) is not Output:
                     transfers.write(flight, queue, buffer, stack.memory, timed)
                 elif prepared.kernel.zeroed:
-                    transfers.zero(queue, buffer, stack.offsets[-1])
+                    transfers.zero(flight, queue, buffer, stack.offsets[-1])
                 varying.append((prepared.handle.set_arg, index, cells))
             elif isinstance(values[0], np.ndarray):
                 waits: list[Any] = []

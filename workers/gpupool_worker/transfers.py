@@ -30,12 +30,13 @@ _READ_WRITE, _READ_ONLY = int(_FLAGS.READ_WRITE), int(_FLAGS.READ_ONLY)
 _IN_PLACE = int(_FLAGS.USE_HOST_PTR)
 _POOLED_BYTES = 512 << 20  # above this, the pool's rounding wastes more than reuse saves
 _PINNED_BYTES = 1 << 20
-_ZEROS = np.zeros(16, np.uint8)
+_ZEROS, _PATTERN_BYTES = np.zeros(SMALL, np.uint8), 16
 # These skip enqueue_copy's dispatch, which costs as much as the call itself.
 _cl_any: Any = _cl
-_write, _read, _fill = (
+_write, _read, _copy, _fill = (
     _cl_any._enqueue_write_buffer,
     _cl_any._enqueue_read_buffer,
+    _cl_any._enqueue_copy_buffer,
     _cl_any._enqueue_fill_buffer,
 )
 
@@ -78,7 +79,7 @@ class Transfers:
         if nbytes > _POOLED_BYTES or self._device.device.simulator:  # which checks exact bounds
             buffer = cl.Buffer(self._device.context, _READ_WRITE, max(nbytes, 1))
         else:
-            buffer = self._pool.allocate(round_up(max(nbytes, 1), _ZEROS.size))
+            buffer = self._pool.allocate(round_up(max(nbytes, 1), _PATTERN_BYTES))
         flight.keep.append(buffer)
         return buffer
 
@@ -137,15 +138,19 @@ class Transfers:
             lane = "download" if timed and host.nbytes >= SMALL else ""
             flight.track(queue, _read(queue, buffer, host, *where, is_blocking=False), lane)
 
-    def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
+    def duplicate(
+        self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = (), offset: int = 0
+    ) -> Any:
         if nbytes:
-            cl.enqueue_copy(self.compute, target, source, byte_count=nbytes, wait_for=list(waits))
+            _copy(self.compute, source, target, nbytes, offset, 0, waits)
         return target
 
-    def zero(self, queue: Any, buffer: Any, nbytes: int) -> None:
-        if nbytes:
-            pattern = _ZEROS[: min(nbytes & -nbytes, _ZEROS.size)]
+    def zero(self, flight: Flight, queue: Any, buffer: Any, nbytes: int) -> None:
+        if nbytes >= SMALL:
+            pattern = _ZEROS[: min(nbytes & -nbytes, _PATTERN_BYTES)]
             _fill(queue, buffer, pattern, 0, nbytes)
+        else:  # NVIDIA's fill takes 45 µs however small
+            self.write(flight, queue, buffer, _ZEROS[:nbytes])
 
     def download(
         self, flight: Flight, buffer: Any, host: Array, offset: int = 0, after: Any = None
