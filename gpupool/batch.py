@@ -166,8 +166,7 @@ class Batch:
         added = False
         try:
             if not members.stopped:
-                row = intake().row(args, kwargs, index, snapshot=True)
-                coordinator.add([members.tie(future, row)])
+                members.enqueue(future, intake().row(args, kwargs, index, snapshot=True))
                 added = True
         except Exception as error:
             future._fail(locate(error, index, None))

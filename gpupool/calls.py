@@ -16,10 +16,8 @@ from gpupool.actors import Actor, Life
 from gpupool.batch import Batch
 from gpupool.blocks import jobs as block_jobs
 from gpupool.blocks.split import Split
-from gpupool.coordinator.model import Row
 from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection
-from gpupool.errors import locate
 from gpupool.executor import Executor
 from gpupool.jobs.engine import Backend, Engine
 from gpupool.jobs.futures import FutureSink, TaskFuture
@@ -210,8 +208,12 @@ class CommonCalls(abc.ABC, Generic[V]):
         engine = self._engine()
         sink = Gather(engine.coordinator, keep_errors)
         intake = Intake(engine, fn, self._settings, sink, chunksize)
-        sink.run(_rows(intake, items, not stored, sink.reject), total, progress)
-        return [sink.results.pop(index) for index in range(len(sink.results))]
+        if stored and engine.takes_bundles:
+            rows = intake.bundled_rows(items, sink.reject)
+        else:
+            rows = intake.rows(items, not stored, sink.reject)
+        sink.run(rows, total, progress)
+        return list(map(sink.results.pop, range(len(sink.results))))
 
     def _stream(
         self,
@@ -227,23 +229,8 @@ class CommonCalls(abc.ABC, Generic[V]):
         window = Window(engine.coordinator, ordered, keep_errors)
         intake = Intake(engine, fn, self._settings, window, chunksize)
         stream: Stream[Any] = Stream(window, self, total, progress)  # first, to close the window
-        window.feed(_rows(intake, items, True, window.reject), finite=total is not None)
+        window.feed(intake.rows(items, True, window.reject), finite=total is not None)
         return stream
-
-
-def _rows(
-    intake: Intake,
-    items: Iterator[Sequence[Any]],
-    snapshot: bool,
-    reject: Callable[[int, BaseException], None],
-) -> Iterator[Row]:
-    for index, args in enumerate(items):
-        try:
-            row = intake.row(args, None, index, snapshot)
-        except Exception as error:
-            reject(index, locate(error, index, None))
-        else:
-            yield row
 
 
 class Calls(CommonCalls["View"]):

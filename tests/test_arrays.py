@@ -17,7 +17,7 @@ from numpy.lib import recfunctions
 
 import gpupool
 from gpupool import pool as pool_module
-from gpupool.coordinator import area, heap, scheduler, staging
+from gpupool.coordinator import area, heap, sizing, staging
 from gpupool.tasks import task
 from gpupool.transport import copying, messages, parcels, tables
 from gpupool_worker import device_arrays, slabs, transfers
@@ -76,8 +76,8 @@ THRESHOLDS = sorted(
     }
 )
 LARGE_THRESHOLDS = [  # each with a kind of task that it bears on
-    ("callable", scheduler.FIRST_ROOM),
-    ("Kernel", scheduler.FIRST_ROOM),
+    ("callable", sizing.FIRST_ROOM),
+    ("Kernel", sizing.FIRST_ROOM),
     ("on_device", device_arrays._OVERLAPPED_BYTES),
     ("Kernel", pool_module._STAGING_BYTES // 2),  # with its result
     ("callable", pool_module._STAGING_BYTES),
@@ -205,7 +205,7 @@ def test_both_sides_of_every_size_threshold(pool, kind, threshold):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [1, tables.SMALL - 1, tables.SMALL, tables.SMALL + 1])
 def test_both_sides_of_every_row_count(pool, kind, size):
-    counts = {slabs._FEWEST_ROWS, slabs.SLAB_ROWS, *[scheduler.CHUNK_ROWS] * (size == 1)}
+    counts = {slabs._FEWEST_ROWS, slabs.SLAB_ROWS, *[sizing.CHUNK_ROWS] * (size == 1)}
     arrays = list(noise((max(counts) + 1, size), "u1"))
     for count in sorted(count + step for count in counts for step in (-1, 0, 1)):
         assert_all_same(pool.map(identity(kind), arrays[:count]), arrays[:count])
@@ -256,7 +256,7 @@ def test_arrays_on_both_sides_of_a_small_memory_limit(cpu, kind):
 
 
 def test_results_much_larger_and_smaller_than_those_before(pool):
-    sizes = [1] * 20 + [3 << 20, 0, 1, scheduler.FIRST_ROOM + 1, 5] * 2
+    sizes = [1] * 20 + [3 << 20, 0, 1, sizing.FIRST_ROOM + 1, 5] * 2
     fill = gpupool.Kernel(
         "kernel void fill(long n, global uchar *y) { y[get_global_id(0)] = n; }",
         shape=lambda n: n,

@@ -22,7 +22,8 @@ from gpupool.coordinator.model import (
     Send,
     Stage,
 )
-from gpupool.coordinator.scheduler import Scheduler, State, Worker
+from gpupool.coordinator.scheduler import Scheduler
+from gpupool.coordinator.worker import State, Worker
 from gpupool.errors import NoDeviceError, PoolClosedError
 from gpupool.transport.messages import Answer, Kind
 

@@ -18,7 +18,7 @@ import pytest
 import gpupool
 from gpupool.diagnostics.trace import Trace
 
-CHUNK = types.SimpleNamespace(id=1, worker=0, rows=[None])
+CHUNK = types.SimpleNamespace(id=1, worker=0, count=1)
 
 
 def read(path):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
-from gpupool.coordinator.model import Home, Job, Row
+from gpupool.coordinator.model import Bundle, Home, Job, Row
 
 Place: TypeAlias = frozenset[int] | Home  # where a row may run
 
@@ -16,6 +16,16 @@ class Group(NamedTuple):
     turn: int
     job: Job
     rows: deque[Row]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """Exact unless it holds bundles."""
+        return self.rows[0].count + (len(self.rows) - 1) * self.rows[-1].count
+
+    def take(self, count: int) -> list[Row]:
+        if type(first := self.rows[0]) is Bundle:
+            return [first.take(count)]
+        return [self.rows.popleft() for _ in range(count)]
 
 
 class Backlog:
@@ -57,4 +67,5 @@ class Backlog:
         del self.queues[place]
 
     def remove(self, place: Place) -> list[Row]:
-        return [row for group in self.queues.pop(place, ()) for row in group.rows if not row.ended]
+        rows = (row for group in self.queues.pop(place, ()) for row in group.rows if not row.ended)
+        return [single for row in rows for single in row.singles()]

@@ -44,8 +44,9 @@ from gpupool.coordinator.model import (
 )
 from gpupool.coordinator.record import Record
 from gpupool.coordinator.relay import Relay
-from gpupool.coordinator.scheduler import Scheduler, Worker
+from gpupool.coordinator.scheduler import Scheduler
 from gpupool.coordinator.supervisor import Config, Supervisor
+from gpupool.coordinator.worker import Worker
 from gpupool.errors import CrashError, HangError, PoolClosedError, locate
 from gpupool.transport.copying import Threads
 from gpupool.transport.messages import Answer, Freed, decode
@@ -374,7 +375,8 @@ class Coordinator(Dispatcher):
             staging.deliver(delivery, self.heap, self.threads)
         except BaseException as error:  # the caller must not be left waiting
             for row in filter(None, delivery.rows):
-                row.job.sink.fail(row, error)
+                for single in row.singles():
+                    row.job.sink.fail(single, error)
         finally:
             report(self._delivered, delivery.chunk, start, time.monotonic())
 

@@ -11,7 +11,7 @@ from gpupool.coordinator.area import Region
 from gpupool.coordinator.pace import Pace
 from gpupool.tasks.task import Task
 from gpupool.transport.messages import Answer, Block
-from gpupool.transport.parcels import Parcel
+from gpupool.transport.parcels import TUPLE, Parcel
 
 
 class Sink(abc.ABC):
@@ -94,6 +94,9 @@ class Job(NamedTuple):
 class Row:
     """One call of a task. The defaults are the class's, which makes a row quick to create."""
 
+    count = 1
+    origin: Bundle | None = None  # the bundle that it was taken from
+    parts: Sequence[Row] = ()  # what has been taken from it
     added = False  # Ctrl-C may come between making a row and adding it
     answered = False  # a worker ran it
     unwanted = False
@@ -123,6 +126,54 @@ class Row:
         self.chunk: Chunk | None = None
         self.ended = False
 
+    @property
+    def each(self) -> int:
+        return self.nbytes // self.count
+
+    def singles(self) -> list[Row]:
+        return [self]
+
+
+class Bundle(Row):
+    """Consecutive small rows of one form. They cost one row's bookkeeping while all goes well.
+
+    A chunk holds a bundle and nothing else. A sink may be given one in `deliver`, and only there.
+    """
+
+    index: int  # of the first
+    parts: list[Row]
+
+    def __init__(
+        self, job: Job, form: list[object], calls: list[Any], sizes: list[int], index: int
+    ) -> None:
+        super().__init__(job, None, sum(sizes), index)
+        self.form, self.calls, self.sizes = form, calls, sizes
+        self.count = self.left = len(calls)  # `left` is the sink's own
+        self.parts = []
+
+    def take(self, count: int) -> Row:
+        """Remove the first rows, and give them as a row or a bundle."""
+        calls, sizes = self.calls[:count], self.sizes[:count]
+        part: Row
+        if count == 1:
+            part = Row(self.job, Parcel(TUPLE, calls[0], self.form, sizes[0]), sizes[0], self.index)
+        else:
+            part = Bundle(self.job, self.form, calls, sizes, self.index)
+        part.added, part.unwanted, part.chunk = self.added, self.unwanted, self.chunk
+        part.ended = self.ended
+        part.origin = origin = self.origin or self
+        origin.parts.append(part)
+        # New lists, since a copy thread may be reading the old ones.
+        self.calls, self.sizes = self.calls[count:], self.sizes[count:]
+        self.index, self.nbytes = self.index + count, self.nbytes - part.nbytes
+        self.count -= count
+        if not self.count:
+            self.ended, self.chunk = True, None
+        return part
+
+    def singles(self) -> list[Row]:
+        return [self.take(1) for _ in range(self.count)]
+
 
 @dataclass(eq=False, slots=True)
 class Chunk:
@@ -144,6 +195,17 @@ class Chunk:
     deliveries: int = 0
     aborted: dict[Row, float] = field(default_factory=dict)  # and when
     payload: Any = None  # the coordinator's own
+
+    @property
+    def count(self) -> int:
+        return self.rows[0].count + len(self.rows) - 1 if self.rows else 0
+
+    def unbundle(self) -> None:
+        """Its rows are about to go different ways."""
+        if self.rows and type(bundle := self.rows[0]) is Bundle:
+            self.rows = bundle.singles()
+            if (when := self.aborted.pop(bundle, None)) is not None:
+                self.aborted = dict.fromkeys(self.rows, when)
 
     def unanswered(self) -> list[Row]:
         return [row for row in self.rows[self.answered :] if row.chunk is self]

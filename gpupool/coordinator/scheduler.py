@@ -7,15 +7,14 @@ backlog --Stage--> staging --Send--> worker --answer--> Deliver --> sink
 
 from __future__ import annotations
 
-import enum
 import itertools
 import math
 import signal
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
+from gpupool.coordinator import sizing, unequal
 from gpupool.coordinator.area import PAGE, Area, Region
-from gpupool.coordinator.backlog import Backlog, Group, Place
+from gpupool.coordinator.backlog import Backlog, Place
 from gpupool.coordinator.model import (
     Action,
     Chunk,
@@ -32,51 +31,13 @@ from gpupool.coordinator.model import (
     Send,
     Stage,
 )
-from gpupool.coordinator.pace import ROW_WEIGHT, Pace
+from gpupool.coordinator.worker import HORIZON, State, Worker
 from gpupool.errors import NoDeviceError
-from gpupool.transport.messages import Answer, Kind
-from gpupool.transport.tables import SMALL, round_up
+from gpupool.transport.messages import Answer
+from gpupool.transport.tables import round_up
 
-CHUNK_ROWS = 512
-GPU_CHUNK, CPU_CHUNK = 16 << 20, 8 << 20
-CHUNK_REACH = 64 << 20
-CHUNK_SECONDS = 0.005
-HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
 ABORT_GRACE = 0.1  # a task that ends this soon is not worth a new worker
 MISHAPS = 5
-COPY_RATE = 10e9  # bytes a second; a host seldom copies in and out much faster
-FIRST_ROOM = 32 << 20  # for the results of a task not seen before
-
-
-class State(enum.Enum):
-    STARTING = enum.auto()
-    READY = enum.auto()
-    DOOMED = enum.auto()
-    RETIRED = enum.auto()
-
-
-@dataclass(eq=False)
-class Worker:
-    index: int
-    device: int
-    model: str  # workers of one model are taken to be equally fast
-    gpu: bool
-    area: Area
-    state: State = State.STARTING
-    chunks: list[Chunk] = field(default_factory=list)  # not yet answered in full, oldest first
-    since: float = 0.0  # when the oldest of them could begin
-    taken: int = 0  # rows given to this process
-    homes: set[Home] = field(default_factory=set)
-    kept: dict[int, Region] = field(default_factory=dict)  # that tasks still refer to, by chunk
-    retirement: str = ""
-
-    @property
-    def load(self) -> float:
-        return sum([chunk.estimate for chunk in self.chunks])
-
-    def overdue(self, now: float) -> bool:
-        head = self.chunks[0]
-        return head.sent and now - self.since > max(HORIZON, 3 * head.estimate)
 
 
 class Scheduler:
@@ -105,9 +66,9 @@ class Scheduler:
 
     def rows_added(self, rows: Sequence[Row]) -> None:
         rows = [row for row in rows if not row.ended]
-        self.unfinished += len(rows)
         for row in rows:
             row.added = True
+            self.unfinished += row.count
         for job, group in itertools.groupby(rows, lambda row: row.job):
             place = self._place(job, ())
             if isinstance(place, frozenset | Home):
@@ -117,7 +78,7 @@ class Scheduler:
                     self._end(Fail(row, place, job.home.worker if job.home else None))
 
     def rows_cancelled(self, rows: Iterable[Row], abort: bool, now: float) -> None:
-        for row in rows:
+        for row in [part for whole in rows for part in (whole, *whole.parts)]:
             if abort and row.straggler:
                 row.straggler.aborted.setdefault(row, now)
             if row.ended:
@@ -147,26 +108,29 @@ class Scheduler:
         self, chunk: Chunk, answer: Answer, frames: Sequence[bytes], now: float
     ) -> None:
         worker = self.workers[chunk.worker]
-        first, rows = chunk.answered, chunk.rows[chunk.answered : answer.answered]
+        if answer.answered < chunk.count:
+            chunk.unbundle()
         if answer.starved:
             chunk.rows[answer.limit].starved = chunk.rows[answer.limit].careful = True
-        self._requeue([row for row in chunk.rows[answer.limit :] if row.chunk is chunk])
-        worker.taken -= len(chunk.rows) - answer.limit
-        del chunk.rows[answer.limit :]
-        chunk.answered = answer.answered
-        if rows:
+        if returned := chunk.rows[answer.limit :]:
+            self._requeue([row for row in returned if row.chunk is chunk])
+            worker.taken -= len(returned)
+            del chunk.rows[answer.limit :]
+        first, rows = chunk.answered, chunk.rows[chunk.answered : answer.answered]
+        chunk.answered, count = answer.answered, answer.answered - first
+        if count:
             nbytes = sum([row.nbytes for row in rows])
-            chunk.job.timed(worker.index, len(rows), nbytes, answer.seconds, answer.result_bytes)
+            chunk.job.timed(worker.index, count, nbytes, answer.seconds, answer.result_bytes)
             ours = [row if row.chunk is chunk else None for row in rows]
-            each = answer.result_bytes // len(rows)
+            each = answer.result_bytes // count
             for row in ours:
                 if row:
                     row.ended = row.answered = True
                     row.chunk, row.result_bytes = None, each
-                    self.unfinished -= 1
+                    self.unfinished -= row.count
             chunk.deliveries += 1
             self._actions.append(Deliver(chunk, ours, first, answer, frames))
-        if chunk.answered == len(chunk.rows):
+        if chunk.answered == answer.limit:
             if worker.chunks[0] is chunk:
                 worker.since = now
             self._close(chunk, kept=answer.kept)
@@ -194,6 +158,7 @@ class Scheduler:
         worker = self.workers[index]
         again: list[Row] = []
         for chunk in list(worker.chunks):
+            chunk.unbundle()
             culprit = (
                 chunk.rows[loss.row]
                 if chunk.id == loss.begun and 0 <= loss.row < len(chunk.rows)
@@ -230,7 +195,7 @@ class Scheduler:
             ]
             if aborted and now > max(min(aborted), worker.since) + ABORT_GRACE:
                 self._replace(worker, Replace(worker.index, "abort"))
-            elif (len(worker.chunks) > 1 or len(head.rows) - head.answered > 1) and (
+            elif (len(worker.chunks) > 1 or head.count - head.answered > 1) and (
                 worker.overdue(now) or (someone_idle and now - worker.since > HORIZON)
             ):
                 self._actions.append(Recall(worker.index))
@@ -240,8 +205,8 @@ class Scheduler:
         rows = [row for w in self.workers for chunk in w.chunks for row in chunk.unanswered()]
         for place in list(self._backlog.queues):
             rows += self._backlog.remove(place)
-        for row in rows:
-            self._end(Fail(row, error(message)))
+        for single in [single for row in rows for single in row.singles()]:
+            self._end(Fail(single, error(message)))
         for worker in self.workers:
             worker.chunks.clear()
         actions, self._actions = self._actions, []
@@ -255,8 +220,12 @@ class Scheduler:
             spent = self._max_tasks is not None and worker.taken >= self._max_tasks
             if spent and not worker.chunks and not worker.homes:
                 self._replace(worker, Replace(worker.index, "recycle"))
-        if self._mixed:
-            self._back_up(ready)
+        self.wake_at = math.inf
+        for slow, due in unequal.stragglers(ready) if self._mixed else ():
+            if now < due:
+                self.wake_at = min(self.wake_at, due)
+            else:
+                self._requeue(unequal.back_up(slow))
         while ready and self._backlog.queues:
             ready.sort(key=lambda worker: (len(worker.chunks), not worker.gpu))
             ready = [w for w in ready if w.state is State.READY and self._give(w)]
@@ -279,7 +248,7 @@ class Scheduler:
         """For a lease's holder, so it changes nothing: the row's chunk, if it may go there."""
         job = row.job
         pace = job.pace(index)
-        if not pace or job.writes or not self._may_take(self.workers[index], job.workers):
+        if not pace or job.writes or not self.workers[index].may_take(job.workers, self.workers):
             return None
         if row.nbytes > inputs.size or pace.room(1, row.nbytes) > results.size:
             return None
@@ -327,37 +296,37 @@ class Scheduler:
             alive = [i for i in alive if not self.workers[i].homes] or alive
         return frozenset([i for i in alive if self.workers[i].device not in avoid] or alive)
 
-    def _may_take(self, worker: Worker, place: Place) -> bool:
-        if isinstance(place, Home):
-            return place.worker == worker.index
-        if worker.homes and not all(self.workers[i].homes for i in place):
-            return False  # a task that crashes would take the actors' state with it
-        return worker.index in place
-
     def _give(self, worker: Worker) -> bool:
         """Cut one chunk for this worker, if there is one that it should take now."""
         if len(worker.chunks) >= self._depth:
             return False
-        oldest = self._backlog.oldest(lambda place: self._may_take(worker, place))
+        oldest = self._backlog.oldest(lambda place: worker.may_take(place, self.workers))
         if oldest is None:
             return False
         place, group = oldest
         job, first = group.job, group.rows[0]
         pace = job.pace(worker.index)
         careful = first.careful or job.once or self._debug
-        if worker.chunks and (careful or not self._may_queue(worker, first)):
+        if worker.chunks and (careful or not worker.may_queue(first, self._now, self._depth)):
             return False
-        if self._mixed and pace and pace.warm and self._too_slow(worker, pace, place, group):
+        if (
+            self._mixed
+            and pace
+            and pace.warm
+            and unequal.too_slow(worker, pace, place, group, self.workers, self._now)
+        ):
             return False
-        count, nbytes = self._cut(worker, place, group, None if careful else pace)
-        if not count:
+        most = 1 if careful else sizing.CHUNK_ROWS
+        if self._max_tasks is not None and not worker.homes:
+            most = min(most, self._max_tasks - worker.taken)
+        if most <= 0:
             return False
-        room = max(nbytes, min(FIRST_ROOM, worker.area.size // 4))
-        regions = self._reserve(worker, nbytes, pace.room(count, nbytes) if pace else room)
+        count, nbytes = sizing.cut(worker, place, group, pace, most)
+        regions = self._reserve(worker, nbytes, sizing.room(worker, pace, count, nbytes))
         if regions is None:
             return False
 
-        rows = [group.rows.popleft() for _ in range(count)]
+        rows = group.take(count)
         self._backlog.tidy(place)
         estimate = pace.seconds(count, nbytes) if pace else math.inf
         # A straggler's chunk may be backed up, and must then not write into the caller's memory.
@@ -370,77 +339,16 @@ class Scheduler:
         self._actions.append(Stage(chunk))
         return True
 
-    def _may_queue(self, worker: Worker, row: Row) -> bool:
-        """Whether to send a row to a worker that is still busy, so that it never waits."""
-        if worker.chunks[-1].careful or worker.overdue(self._now):
-            return False
-        if row.nbytes < SMALL:  # few chunks at a time, so that small rows gather into large ones
-            return len(worker.chunks) < 3 + bool(row.reach) and worker.load < HORIZON
-        # A few copies, each on several threads, keep the device fed more evenly than many.
-        if sum(not chunk.staged for chunk in worker.chunks) > self._depth // 3:
-            return False
-        return worker.load < (HORIZON if len(worker.chunks) > 1 else math.inf)
-
-    def _too_slow(self, worker: Worker, pace: Pace, place: Place, group: Group) -> bool:
-        """Whether a faster device would finish the whole group before this one its next row."""
-        row = group.rows[0]
-        mine = pace.seconds(1, row.nbytes)
-        for other in self.workers:
-            theirs = row.job.pace(other.index)
-            if theirs and other.model != worker.model and other.state is State.READY:
-                each = theirs.seconds(1, row.nbytes)
-                stuck = other.chunks and other.overdue(self._now)
-                sooner = other.load + each * len(group.rows) < 2 * (worker.load + mine)
-                # While a GPU waits for the copies, a CPU device would only take cores from them.
-                starves = other.gpu and not worker.gpu and each * COPY_RATE < row.nbytes
-                needless = starves or (2 * each < mine and sooner)
-                if needless and not stuck and self._may_take(other, place):
-                    return True
-        return False
-
-    def _cut(
-        self, worker: Worker, place: Place, group: Group, pace: Pace | None
-    ) -> tuple[int, int]:
-        """How many of the group's first rows make a chunk, and their bytes."""
-        job, first = group.job, group.rows[0]
-        most = min(CHUNK_ROWS, job.chunksize or CHUNK_ROWS) if pace else 1
-        if isinstance(place, frozenset) and len(place) > 1:
-            most = min(most, -(-len(group.rows) // (2 * len(place))))
-        if self._max_tasks is not None and not worker.homes:
-            most = min(most, self._max_tasks - worker.taken)
-        if most <= 1 or pace is None:
-            return max(most, 0), first.nbytes
-        # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
-        space = 1 << 20 if first.nbytes < SMALL else GPU_CHUNK if worker.gpu else CPU_CHUNK
-        space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
-        weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
-        most = min(most, CHUNK_REACH // max(first.reach, 1))
-        count, nbytes = 1, first.nbytes
-        for row in itertools.islice(group.rows, 1, max(most, 1)):
-            if nbytes + count > space or nbytes + count * ROW_WEIGHT > weight:
-                break
-            if row.ended or row.careful or row.nbytes > space or row.reach > 2 * first.reach:
-                break
-            count, nbytes = count + 1, nbytes + row.nbytes
-        return count, nbytes
-
     def _reserve(self, worker: Worker, nbytes: int, room: int) -> tuple[Region, Region] | None:
         sizes = round_up(max(nbytes, 1), PAGE), round_up(room, PAGE)
         if self.held and self.held + sum(sizes) > self.memory:
             return None
         if not (regions := worker.area.take_both(*sizes)):
-            usable = worker.area.size - sum(region.size for region in worker.kept.values())
-            would_fit = sum(sizes) <= usable // 2
-            if len(worker.chunks) >= 2 or (would_fit and self._uses_area(worker, usable)):
+            if worker.should_wait_for(sum(sizes)):
                 return None
             regions = Region(None, 0, sizes[0]), Region(None, sizes[0], sizes[1])
         self.held += sum(sizes)
         return regions
-
-    @staticmethod
-    def _uses_area(worker: Worker, usable: int) -> bool:
-        """Whether a region is due to come free. One that a task keeps is never waited for."""
-        return sum(stop - start for start, stop in worker.area.gaps) < usable
 
     def _send(self, worker: Worker) -> None:
         for chunk in worker.chunks:  # in order, whichever was staged first
@@ -451,35 +359,6 @@ class Scheduler:
                 if chunk is worker.chunks[0]:
                     worker.since = self._now
                 self._actions.append(Send(chunk))
-
-    def _back_up(self, ready: list[Worker]) -> None:
-        """Take a straggler's rows for an idle, faster device. Kernels have no side effects."""
-        self.wake_at = math.inf
-        idle = [worker for worker in ready if not worker.chunks]
-        for fast, slow in itertools.product(idle, ready):
-            if not slow.chunks or slow.model == fast.model or not (head := slow.chunks[0]).sent:
-                continue
-            job = head.job
-            pace = job.pace(fast.index)
-            harmless = job.task.kind is Kind.KERNEL and not head.direct
-            if not (pace and harmless and fast.index in job.workers and not fast.homes):
-                continue
-            # A lone call is left where it is: no job waits for it, and it would hold two devices.
-            rows = [row for row in head.unanswered() if row.index is not None]
-            rows = [row for row in rows if not (row.backed_up or row.careful)]
-            seconds = pace.seconds(len(rows), sum(row.nbytes for row in rows))
-            if not rows or head.estimate < 2 * seconds:
-                continue
-            if self._now < (due := slow.since + seconds + 0.001):
-                self.wake_at = min(self.wake_at, due)
-                continue
-            for chunk in slow.chunks[1:]:
-                if chunk.sent and chunk.job == job:
-                    rows += [row for row in chunk.unanswered() if not row.backed_up]
-            for row in rows:
-                row.backed_up, row.straggler = True, row.chunk
-                row.avoid += (slow.device,)
-            self._requeue(rows)
 
     # Endings
 
@@ -526,9 +405,10 @@ class Scheduler:
         self._actions.append(action)
 
     def _end(self, action: Fail | Discard) -> None:
-        action.row.ended, action.row.chunk = True, None
-        self.unfinished -= action.row.added
-        self._actions.append(action)
+        for row in action.row.singles():
+            row.ended, row.chunk = True, None
+            self.unfinished -= row.added
+            self._actions.append(action if row is action.row else action._replace(row=row))
 
     def _close(self, chunk: Chunk, kept: bool = False) -> None:
         worker = self.workers[chunk.worker]

@@ -11,14 +11,14 @@ import numpy as np
 
 from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
-from gpupool.coordinator.model import Chunk, Deliver, Row
+from gpupool.coordinator.model import Bundle, Chunk, Deliver, Row
 from gpupool.errors import locate
 from gpupool.transport.copying import Threads, copy_all
 from gpupool.transport.failures import unpack_failure
 from gpupool.transport.messages import Work, encode
-from gpupool.transport.parcels import BARE, unpack_result
+from gpupool.transport.parcels import BARE, TUPLE, unpack_result
 from gpupool.transport.segments import Segment
-from gpupool.transport.tables import SMALL, Stack, Writer, read_columns, rows_of
+from gpupool.transport.tables import SMALL, Run, Stack, Writer, read_columns, rows_of
 
 # Handing less than this to another thread takes longer than copying it.
 QUICK_BYTES = 256 << 10
@@ -47,7 +47,7 @@ def _quick(nbytes: int, rows: int) -> bool:
 
 def stages_quickly(chunk: Chunk) -> bool:
     link: Link = chunk.payload.link
-    if chunk.job.source or not chunk.inputs.area or not _quick(chunk.inputs.size, len(chunk.rows)):
+    if chunk.job.source or not chunk.inputs.area or not _quick(chunk.inputs.size, chunk.count):
         return False
     refs = [ref for row in chunk.rows if row.parcel and row.parcel.refs for ref in row.parcel.refs]
     return all(link.holds(ref.segment_id) for ref in (*refs, *chunk.job.task.refs))
@@ -91,7 +91,7 @@ def write(
     cargo: Cargo = chunk.payload
     job, segment = chunk.job, cargo.segment
     blocks = [job.source.block(row, chunk.direct) for row in rows] if job.source else None
-    refs = [ref for parcel in parcels if parcel.refs for ref in parcel.refs]
+    refs = [ref for parcel in parcels if parcel and parcel.refs for ref in parcel.refs]
     inputs, results = chunk.inputs, chunk.results
     if refs or blocks or job.task.refs or not inputs.area:
         targets = [ref for block in blocks or () for ref in block.targets]
@@ -103,9 +103,13 @@ def write(
         for region in (inputs, results):
             segment.touch(region.start, region.size)
     writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
-    runs = writer.write(
-        parcels, job.task.align, threads.copy_all if large else copy_all, job.task.on_device
-    )
+    manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
+    runs: list[Run]
+    if type(first := rows[0]) is Bundle:
+        calls = first.calls
+        runs = [([TUPLE] * len(calls), writer.write_columns(first.form, calls, *manner))]
+    else:
+        runs = writer.write(parcels, *manner)
     if len(writer.memories) > 1:
         raise ValueError("an input gave a block that is larger than its shape and dtype say.")
     regions = (segment.id, inputs.start, inputs.size), (segment.id, results.start, results.size)
@@ -120,7 +124,7 @@ def delivers_quickly(delivery: Deliver) -> bool:
         if type(skeletons[0]) is bytes:
             return False
     plain = not (answer.errors or delivery.chunk.job.sink.borrows)
-    return plain and _quick(answer.result_bytes, len(delivery.rows))
+    return plain and _quick(answer.result_bytes, answer.answered - delivery.first)
 
 
 def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
@@ -131,7 +135,14 @@ def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
     errors: dict[int, Exception] = {}
     for at, failure in failures.items():
         errors[at - delivery.first] = unpack_failure(failure)
-    _deliver_results(delivery, errors, heap, threads)
+    rows, values = delivery.rows, _read(delivery, errors, heap, threads)
+    if errors and rows[0]:
+        rows[:1] = rows[0].singles()
+    if errors or not all(rows):
+        good = [at for at, row in enumerate(rows) if row and at not in errors]
+        rows, values = [rows[at] for at in good], [values[at] for at in good]
+    chunk.job.sink.deliver(rows, values)  # type: ignore[arg-type]
+    del values
     for at, error in sorted(errors.items()) if errors else ():
         if at + delivery.first not in failures:
             traceback.clear_frames(error.__traceback__)
@@ -139,10 +150,10 @@ def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
             chunk.job.sink.fail(row, locate(error, row.index, chunk.payload.link.device))
 
 
-def _deliver_results(
+def _read(
     delivery: Deliver, errors: dict[int, Exception], heap: Heap, threads: Threads
-) -> None:
-    """Hand over the rows that have no error. One whose result cannot be unpacked gains one."""
+) -> list[Any]:
+    """Each row's result. One that cannot be unpacked gains an error."""
     chunk, sink = delivery.chunk, delivery.chunk.job.sink
     memories = [chunk.payload.memory[chunk.results.start :]]
     for frame in delivery.frames:
@@ -169,9 +180,4 @@ def _deliver_results(
                 error.add_note("gpupool: the task's result could not be unpickled in the caller")
                 errors.setdefault(len(values), error)
                 values.append(None)
-
-    rows: Sequence[Any] = delivery.rows
-    if errors or not all(rows):
-        good = [at for at, row in enumerate(rows) if row and at not in errors]
-        rows, values = [rows[at] for at in good], [values[at] for at in good]
-    sink.deliver(rows, values)
+    return values

@@ -86,7 +86,7 @@ class Trace(Record):
         thread.end = last if last > first else first
         self._events.append(
             f'{{"name":{name},{thread.fields},"ts":{first},"dur":{thread.end - first},'
-            f'"args":{{"chunk":{chunk.id},"rows":{len(chunk.rows)}}}}}'
+            f'"args":{{"chunk":{chunk.id},"rows":{chunk.count}}}}}'
         )
 
     def _mark(self, worker: int, name: str, when: float, details: object) -> None:

@@ -18,6 +18,7 @@ _ROW_BYTES = 2048  # what a row and its future take, even with no arrays
 class Backend(abc.ABC):
     """What a pool and a cluster have in common."""
 
+    takes_bundles = False
     smallest_allocation: float  # no device refuses an array of this size
 
     def __init__(self, coordinator: Dispatcher) -> None:
@@ -41,6 +42,7 @@ class Backend(abc.ABC):
 
 class Engine(Backend):
     coordinator: Coordinator
+    takes_bundles = True
 
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__(coordinator)

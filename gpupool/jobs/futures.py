@@ -119,6 +119,9 @@ class TaskFuture(Future[T]):
 class FutureSink(Sink):
     """Each row's tag is its future."""
 
+    def enqueue(self, future: TaskFuture[Any], row: Row) -> None:
+        future._coordinator.add([self.tie(future, row)])
+
     def tie(self, future: TaskFuture[Any], row: Row) -> Row:
         row.tag, future._row = future, row
         return row

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
-from gpupool.coordinator.model import Row, Sink
+from gpupool.coordinator.model import Bundle, Row, Sink
 from gpupool.errors import PoolClosedError
 from gpupool.jobs.progress import Progress, showing
 
 _BATCH_ROWS = 256
 # For each worker. Reading further ahead would only keep the GIL from the coordinator.
-_AHEAD_ROWS = 1024
+_AHEAD_ROWS = 2048
+_COUNT, _ORIGIN = operator.attrgetter("count"), operator.attrgetter("origin")
 
 
 class Gather(Sink):
@@ -24,12 +26,16 @@ class Gather(Sink):
         self.ended = 0
         self._keep_errors = keep_errors
         self._unfinished: set[Row] = set()
+        self._away = 0  # as `_unfinished`, with each bundle's rows counted
         self._wake_below = 1
         self._changed = Condition()
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
         with self._changed:
-            self.results.update(zip([row.index for row in rows], values, strict=True))
+            if rows and type(first := rows[0]) is Bundle:
+                self.results.update(enumerate(values, first.index))
+            else:
+                self.results.update(zip([row.index for row in rows], values, strict=True))
             self._end(rows)
 
     def fail(self, row: Row, error: BaseException) -> None:
@@ -58,6 +64,7 @@ class Gather(Sink):
         with self._changed:
             if rows and self.error is None:
                 self._unfinished.update(rows)  # first, so that Ctrl-C finds them
+                self._away += sum(map(_COUNT, rows))
                 try:
                     self.coordinator.add(rows)
                 except PoolClosedError:
@@ -89,14 +96,14 @@ class Gather(Sink):
 
     def _feed(self, rows: Iterable[Row]) -> None:
         batch: list[Row] = []
+        ahead = _AHEAD_ROWS * self.coordinator.width
         for row in rows:
             batch.append(row)
             # The memory limit sees a row only once it has been added.
-            if row.held or len(batch) == _BATCH_ROWS:
+            if row.held or row.count > 1 or len(batch) == _BATCH_ROWS:
                 self.add(batch)
                 batch = []
-                ahead = _AHEAD_ROWS * self.coordinator.width
-                if len(self._unfinished) >= ahead:
+                if self._away >= ahead:
                     self._wait_below(ahead - _BATCH_ROWS)
             if self.error is not None:
                 return
@@ -105,7 +112,7 @@ class Gather(Sink):
     def _wait_below(self, count: int) -> None:
         with self._changed:
             self._wake_below = count
-            self._changed.wait_for(lambda: len(self._unfinished) < count or self.error is not None)
+            self._changed.wait_for(lambda: self._away < count or self.error is not None)
 
     def _wait_for_writers(self) -> None:
         """Once a call has returned, nothing may still be writing to the caller's arrays."""
@@ -116,6 +123,14 @@ class Gather(Sink):
 
     def _end(self, rows: Sequence[Row]) -> None:
         self._unfinished.difference_update(rows)
-        self.ended += len(rows) if self.error is None else 0
-        if len(self._unfinished) < self._wake_below or self.error is not None:
+        count = sum(map(_COUNT, rows))
+        for row in filter(_ORIGIN, rows):
+            assert row.origin is not None
+            row.origin.left -= row.count
+            if not row.origin.left:
+                self._unfinished.discard(row.origin)
+                row.origin.parts = []  # they refer to it in turn
+        self._away -= count
+        self.ended += count if self.error is None else 0
+        if self._away < self._wake_below or not self._unfinished or self.error is not None:
             self._changed.notify_all()

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import numbers
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupool.coordinator.model import Job, Row, Sink, Source
+from gpupool.coordinator.model import Bundle, Job, Row, Sink, Source
+from gpupool.coordinator.sizing import CHUNK_ROWS
 from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection
+from gpupool.errors import locate
 from gpupool.jobs.engine import Backend
 from gpupool.tasks.kernel import Template
 from gpupool.tasks.task import Task, explained, unwrap
 from gpupool.transport.messages import Kind
-from gpupool.transport.parcels import TUPLE, Parcel, flat, pack_call
+from gpupool.transport.parcels import SCALARS, TUPLE, Parcel, flat, pack_call
 from gpupool.transport.segments import Access, Broadcast, Ref
+from gpupool.transport.tables import SMALL
+
+Reject: TypeAlias = Callable[[int, BaseException], None]  # for an item that makes no row
+
+_FEWEST_BUNDLED = 8
+_BASE, _DTYPE, _SHAPE, _STRIDES = map(operator.attrgetter, ("base", "dtype", "shape", "strides"))
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,58 @@ class Intake:
             self._engine.coordinator.budget.wait_for_room(len(parcel.skeleton))
             row.held = len(parcel.skeleton)
         return row
+
+    def rows(
+        self, calls: Iterable[Sequence[Any]], snapshot: bool, reject: Reject, start: int = 0
+    ) -> Iterator[Row]:
+        for index, args in enumerate(calls, start):
+            try:
+                row = self.row(args, None, index, snapshot)
+            except Exception as error:
+                reject(index, locate(error, index, None))
+            else:
+                yield row
+
+    def bundled_rows(self, calls: Iterator[Sequence[Any]], reject: Reject) -> Iterator[Row]:
+        """For arguments that stay as they are, so that they can be read ahead."""
+        start = 0
+        while batch := list(itertools.islice(calls, CHUNK_ROWS)):
+            bundle = None
+            if len(batch) >= _FEWEST_BUNDLED:
+                with contextlib.suppress(Exception):  # one by one, the row at fault gets it
+                    bundle = self._bundle(batch, start)
+            yield from [bundle] if bundle else self.rows(batch, False, reject, start)
+            start += len(batch)
+
+    def _bundle(self, calls: list[Sequence[Any]], index: int) -> Bundle | None:
+        """These rows as one, if they are small and of one form. Only one of each look is packed."""
+        first = flat(TUPLE, calls[0], self.any_order)
+        if not (calls[0] and first and first.nbytes < SMALL) or len(set(map(len, calls))) > 1:
+            return None
+        looks = list(
+            zip(*itertools.chain(*map(self._looks, zip(*calls, strict=True))), strict=True)
+        )
+        sizes, job = {}, self._usual
+        for look, args in dict(zip(looks, calls, strict=True)).items():
+            parcel = flat(TUPLE, args, self.any_order)
+            if not parcel or parcel.refs or parcel.nbytes >= SMALL or parcel.form != first.form:
+                return None
+            if self._template:
+                own = self._specialized(args, None, parcel)
+                if own is not (job := job or own):
+                    return None
+            sizes[look] = parcel.nbytes
+        assert job is not None
+        return Bundle(job, first.form, calls, list(map(sizes.__getitem__, looks)), index)
+
+    def _looks(self, column: tuple[Any, ...]) -> list[Iterable[Hashable]]:
+        """All that tells one row's argument from another's, for packing it and finding its job."""
+        kinds = set(map(type, column))
+        if kinds == {np.ndarray}:
+            # By identity, since dtypes that compare equal may differ in their metadata.
+            looks = [map(id, map(_DTYPE, column)), map(id, map(_BASE, column)), map(_SHAPE, column)]
+            return [*looks] if self.any_order else [*looks, map(_STRIDES, column)]
+        return [map(type if kinds <= SCALARS and not self._template else id, column)]
 
     def _specialized(
         self, args: Sequence[Any], kwargs: dict[str, Any] | None, parcel: Parcel

@@ -27,7 +27,7 @@ BARE, TUPLE, PICKLED = 0, 1, 2
 ALIGN = 512
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
-_SCALARS = NUMPY_SCALARS | {int, float, bool, complex, type(None), type(...)}
+SCALARS = NUMPY_SCALARS | {int, float, bool, complex, type(None), type(...)}
 ATOM = object()  # in a form, stands for a leaf that is not copied as an array
 
 
@@ -98,7 +98,7 @@ def flat(skeleton: int, values: Sequence[Any], any_order: bool = False) -> Parce
             form.append(dtype)
             nbytes += value.nbytes + ALIGN
             continue
-        if kind in _SCALARS:
+        if kind in SCALARS:
             pass
         elif kind is str or kind is bytes:
             nbytes += len(value)

@@ -120,19 +120,25 @@ class Writer:
         runs: list[Run] = []
         for form, group in itertools.groupby(parcels, _FORM):
             run = list(group)
-            columns: list[Any] = []
-            leaves = zip(*map(_LEAVES, run), strict=True)
-            for dtype, values in zip(form[1:], leaves, strict=True):
-                if dtype is ATOM:
-                    columns.append(_describe_scalars(values))
-                    continue
-                if native and not is_native(dtype):
-                    dtype = dtype.newbyteorder("=")
-                stack = self.reserve(dtype, list(map(_SHAPE, values)), align)
-                stack.fill(values, copy)
-                columns.append(stack.describe())
+            columns = self.write_columns(form, map(_LEAVES, run), align, copy, native)
             runs.append((list(map(_SKELETON, run)), columns))
         return runs
+
+    def write_columns(
+        self, form: list[Any], rows: Iterable[Sequence[Any]], align: int, copy: Copier, native: bool
+    ) -> list[Any]:
+        """Copy in the leaves of rows that have this form. Gives the described columns."""
+        columns: list[Any] = []
+        for dtype, values in zip(form[1:], zip(*rows, strict=True), strict=True):
+            if dtype is ATOM:
+                columns.append(_describe_scalars(values))
+                continue
+            if native and not is_native(dtype):
+                dtype = dtype.newbyteorder("=")
+            stack = self.reserve(dtype, list(map(_SHAPE, values)), align)
+            stack.fill(values, copy)
+            columns.append(stack.describe())
+        return columns
 
 
 def _describe_scalars(values: tuple[Any, ...]) -> list[Any] | Array:

@@ -140,7 +140,7 @@ class DeviceArrays:
             return
         if type(value) is DeviceArray and _is_whole(value):
             stack = flight.writer.reserve(value.dtype, [value.shape], ALIGN)
-            self.fetch(flight, [(*stack.arrays(), value)])
+            self.fetch(flight, [(stack.arrays()[0], value)])
             flight.add_entries([([BARE], [stack.describe()])])
             return
         skeleton, parts = (TUPLE, value) if type(value) is tuple else (BARE, (value,))

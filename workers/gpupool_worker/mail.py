@@ -39,7 +39,7 @@ class Mail:
 
     def wait(self, seconds: float | None) -> None:
         """Sleep until there may be a message, once `fetch` has found none."""
-        select.select([self._channel.fd, self._express], [], [], seconds)
+        select.select([self._channel.fd, self._express.fileno()], [], [], seconds)
 
     def send(
         self, message: tuple[Any, ...], frames: Sequence[Any] = (), express: bool = False

@@ -1,0 +1,52 @@
+"""How many rows go into a chunk, and how much staging their results need."""
+
+from __future__ import annotations
+
+import itertools
+
+from gpupool.coordinator.backlog import Group, Place
+from gpupool.coordinator.model import Bundle
+from gpupool.coordinator.pace import ROW_WEIGHT, Pace
+from gpupool.coordinator.worker import Worker
+from gpupool.transport.tables import SMALL
+
+CHUNK_ROWS = 512
+CHUNK_REACH = 64 << 20
+CHUNK_SECONDS = 0.005
+FIRST_ROOM = 32 << 20  # for the results of a task not seen before
+# Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
+SMALL_CHUNK, CPU_CHUNK, GPU_CHUNK = 1 << 20, 8 << 20, 16 << 20
+
+
+def cut(
+    worker: Worker, place: Place, group: Group, pace: Pace | None, most: int
+) -> tuple[int, int]:
+    """How many of the group's first rows make a chunk, up to `most`, and their bytes."""
+    job, first = group.job, group.rows[0]
+    most = min(most, job.chunksize or most, CHUNK_REACH // max(first.reach, 1))
+    if isinstance(place, frozenset) and len(place) > 1:
+        most = min(most, -(-group.count // (2 * len(place))))
+    if pace is None or most <= 1:
+        return 1, first.sizes[0] if type(first) is Bundle else first.nbytes
+    space = SMALL_CHUNK if first.each < SMALL else GPU_CHUNK if worker.gpu else CPU_CHUNK
+    space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
+    weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
+    if type(first) is Bundle:
+        fit = min(space / (first.each + 1), weight / (first.each + ROW_WEIGHT), most)
+        chunks = -(-first.count // (int(fit) + (fit < most)))
+        count = -(-first.count // chunks)  # equal parts, so that none is a remnant
+        return count, sum(first.sizes[:count])
+    count, nbytes = 1, first.nbytes
+    for row in itertools.islice(group.rows, 1, most):
+        if nbytes + count > space or nbytes + count * ROW_WEIGHT > weight or type(row) is Bundle:
+            break
+        if row.ended or row.careful or row.nbytes > space or row.reach > 2 * first.reach:
+            break
+        count, nbytes = count + 1, nbytes + row.nbytes
+    return count, nbytes
+
+
+def room(worker: Worker, pace: Pace | None, count: int, nbytes: int) -> int:
+    if pace:
+        return pace.room(count, nbytes)
+    return max(nbytes, min(FIRST_ROOM, worker.area.size // 4))
