@@ -1,6 +1,7 @@
 """What a section works with: a pool, jobs, a stopwatch that checks results, and the record."""
 
 import contextlib
+import ctypes
 import functools
 import statistics
 import time
@@ -9,11 +10,12 @@ import traceback
 import numpy as np
 
 import gpupool
-from benchmarks import plain, tasks
+from benchmarks import names, plain, tasks
 from benchmarks.jobs import Jobs, check_affine
 from benchmarks.results import Figure, Problem, Timing
 
 _SLOW_SECONDS = 1.0
+_KEPT_BY_MALLOC = 64 << 20  # the most free memory that glibc keeps on purpose
 
 
 class Skipped(Exception):
@@ -23,6 +25,9 @@ class Skipped(Exception):
 def time_pass(job, run, turn=0):
     """The seconds that `run(inputs)` takes. Making, checking and freeing arrays is not timed."""
     inputs = job.inputs(turn)
+    if job.nbytes > _KEPT_BY_MALLOC:
+        # Whether malloc has given the last pass's results back depends on what lies above them.
+        ctypes.CDLL(None).malloc_trim(0)
     start = time.perf_counter()
     results = run(inputs)
     seconds = time.perf_counter() - start
@@ -74,6 +79,13 @@ class Bench:
     def pyopencl(self):
         plain.warm_up(self.place)
         return each(functools.partial(plain.affine, self.place))
+
+    def time_pyopencl(self, job, **settings):
+        """Into new arrays, as a function gives them, and into arrays that it has filled before."""
+        self.time(job, names.PLAIN, self.pyopencl(), **settings)
+        outs = [np.ones_like(x) for x in job.inputs()]
+        into = functools.partial(plain.affine, self.place)
+        self.time(job, names.REUSING, lambda inputs: list(map(into, inputs, outs)), **settings)
 
     def time(self, job, who, run, **settings):
         self.race(job, {who: run}, **settings)

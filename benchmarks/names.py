@@ -23,6 +23,8 @@ MANY_BYTES = "60 arrays of 16 MiB"
 MANY_BLOCKS = "1 GiB in blocks"
 
 PLAIN = "plain pyopencl"
+REUSING = "plain pyopencl, reusing its results"
+SEVERAL = "gpupool callable, more workers"
 KERNEL = "gpupool Kernel"
 PINNED = "pinned, both ways at once"
 

@@ -64,9 +64,9 @@ class Lane:
         self.affine, self.spin = cl.Kernel(program, "affine"), cl.Kernel(program, "spin")
         self.spin.set_scalar_arg_dtypes([None, None, np.uint32])
 
-    def apply(self, kernel, x, *scalars):
+    def apply(self, kernel, x, *scalars, out=None):
         x = np.ascontiguousarray(x)
-        y = np.empty(x.shape, x.dtype)
+        y = np.empty(x.shape, x.dtype) if out is None else out
         source, target = self.allocator(x.nbytes), self.allocator(x.nbytes)
         upload = cl.enqueue_copy(self.queue, source, x, is_blocking=False)
         launch(kernel, self.queue, x.size, source, target, *scalars)
@@ -81,9 +81,9 @@ def lane(place):
     return _lanes.own
 
 
-def affine(place, x):
+def affine(place, x, out=None):
     own = lane(place)
-    return own.apply(own.affine, x)
+    return own.apply(own.affine, x, out=out)
 
 
 def affine_in_place(place, x):

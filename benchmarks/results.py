@@ -34,7 +34,7 @@ class Timing:
 
     def __str__(self):
         return (
-            f"{self.work:<42} {self.label:<26} {self.seconds * 1e3:9.2f} ms"
+            f"{self.work:<42} {self.label:<36} {self.seconds * 1e3:9.2f} ms"
             f"  first {self.first * 1e3:9.2f}  {self.rate / 1e9:6.2f} GB/s"
             f"  {self.each * 1e6:10.1f} us each"
         )

@@ -76,18 +76,22 @@ def _proportional(work):
 
 
 TARGETS = [
-    _faster(names.LARGE, KERNEL, PLAIN, 8, 0.8),
+    _faster(names.LARGE, KERNEL, PLAIN, 8, None),
+    # On a CPU, touching new memory is most of plain pyopencl's time, and would hide the pool's.
+    _faster(names.LARGE, KERNEL, names.REUSING, None, 0.8),
     _faster(names.LARGE, KERNEL, "threaded pyopencl", 4, None),
     _faster(names.LARGE, KERNEL, "joblib", None, 10),
     _faster(names.LARGE, KERNEL, PLAIN, 3, None, time="first"),
     _faster(names.LARGE, KERNEL, "joblib", None, 3, time="first"),
-    _faster(names.MEDIUM, KERNEL, PLAIN, 10, 0.8),
+    _faster(names.MEDIUM, KERNEL, PLAIN, 10, None),
+    _faster(names.MEDIUM, KERNEL, names.REUSING, None, 0.8),
     _faster(names.SMALL, KERNEL, PLAIN, 2, None),
     _faster(names.SMALL, "gpupool fuse", PLAIN, 8, None),
     _faster(names.SMALL, KERNEL, "the best other pool", None, 2),
     _close(names.LARGE, "gpupool on_device", KERNEL, 20, 20),
     _close(names.MEDIUM, "gpupool on_device", KERNEL, 20, 20),
     _faster(names.NUMPY_LARGE, "gpupool callable", "the best other pool", 3, 3),
+    _faster(names.NUMPY_LARGE, names.SEVERAL, "the best other pool", 3, None),
     Target(names.NUMPY_TINY, rate(names.NUMPY_TINY, "gpupool callable"), 100_000, None, unit="/s"),
     _faster(names.NUMPY_TINY, "gpupool callable", "the best other pool", None, 2),
     _faster(names.ONE_CALL, KERNEL, "multiprocessing", 4, 1.5),

@@ -26,7 +26,7 @@ from gpupool.coordinator.record import Record
 from gpupool.coordinator.supervisor import Config
 from gpupool.devices import selection
 from gpupool.devices.discovery import Survey, survey
-from gpupool.devices.drivers import INSTALL_ADVICE
+from gpupool.devices.drivers import INSTALL_ADVICE, find_drivers, without_simulator
 from gpupool.devices.info import DeviceInfo
 from gpupool.diagnostics.compare import Difference, compare
 from gpupool.diagnostics.report import Report
@@ -140,7 +140,15 @@ class Pool(Lifetime[Engine], Calls):
         wanted = selection.from_environment() if self._selection is None else self._selection
         named = selection.listed(wanted)
         known = bool(named) and all(isinstance(item, DeviceInfo) for item in named or ())
-        with survey(self._start_timeout, [] if known else None) as found:
+        drivers = [] if known else find_drivers()
+        if named is None and wanted in (
+            None,
+            "gpu",
+            "cpu",
+            "all",
+        ):  # each driver costs a process, and its imports
+            drivers = without_simulator(drivers)
+        with survey(self._start_timeout, drivers) as found:
             among = found.devices
             failures: list[str] = []
             while chosen := selection.for_pool(wanted, among):

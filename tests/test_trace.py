@@ -86,6 +86,7 @@ def test_memory_does_not_grow_with_the_trace(cpu, tmp_path):
     tracemalloc.start()
     for n in range(30_000):
         trace.copied(CHUNK, True, trace.began + n * 2e-6, trace.began + n * 2e-6 + 1e-6)
+        trace.tick(trace.began)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     trace.close()

@@ -23,7 +23,7 @@ def one_array(bench):
     """`map_blocks` of an ordinary array and of a shared one."""
     pool, job = bench.pool, bench.jobs.array(names.WHOLE, GIB)
     bench.time(job, names.KERNEL, in_blocks(pool))
-    bench.time(job, names.PLAIN, bench.pyopencl(), passes=3)
+    bench.time_pyopencl(job, passes=3)
     shared = job.but(name=names.SHARED, values=pool.asarray(job.values))
     bench.time(shared, names.KERNEL, in_blocks(pool, out=pool.empty(job.lengths, np.float32)))
 

@@ -10,6 +10,7 @@ import gpupool
 from benchmarks import kernels, names, plain, tasks
 from benchmarks.bench import each, warm_up
 from benchmarks.jobs import KIB, equal_to
+from gpupool.devices.selection import for_pool
 
 
 def one_call_job(bench):
@@ -29,10 +30,12 @@ def startup(bench):
     """From nothing to the first result, listing the devices included."""
     bench.drop_pool()
     job = bench.jobs.of(names.START, [1024])
+    is_default = for_pool(None, bench.devices) == [bench.device]
+    selection = bench.device.kind if is_default else [bench.device.index]
     with contextlib.ExitStack() as started:
 
         def ours(inputs):
-            pool = started.enter_context(gpupool.Pool([bench.device.index]))
+            pool = started.enter_context(gpupool.Pool(selection))
             return pool.map(tasks.KERNEL, inputs)
 
         def theirs(inputs):

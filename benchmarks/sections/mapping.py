@@ -2,9 +2,10 @@
 
 import functools
 
+import gpupool
 from benchmarks import kernels, names, peers, plain, tasks
 from benchmarks.bench import Skipped, each, warm_up
-from benchmarks.jobs import GIB, KIB, MIB
+from benchmarks.jobs import CORES, GIB, KIB, MIB
 from benchmarks.sections.latency import one_call_job
 
 
@@ -30,9 +31,13 @@ def throughput(bench):
     for job in jobs:
         for kind in ("Kernel", "on_device", "fuse"):
             _time_map(bench, job, kind)
-        bench.time(job, names.PLAIN, bench.pyopencl())
+        bench.time_pyopencl(job)
     for job in numpy_jobs(bench):
         _time_map(bench, job, "callable")
+    if (workers := CORES // 4) > 1:  # a plain callable has one core for each worker
+        with gpupool.Pool([bench.device], workers_per_device=workers) as pool:
+            run = functools.partial(pool.map, kernels.affine)
+            bench.time(numpy_jobs(bench)[0], names.SEVERAL, run, workers=workers)
     if not bench.peers:
         return
     affine = functools.partial(plain.affine, bench.place)

@@ -31,6 +31,10 @@ def find_drivers() -> list[str]:
     return list(dict.fromkeys(drivers))
 
 
+def without_simulator(drivers: list[str]) -> list[str]:
+    return [driver for driver in drivers if "oclgrind" not in Path(driver).name] or drivers
+
+
 def _listed_in(folder: Path) -> list[str]:
     return [_named_by(file) for file in sorted(folder.glob("*.icd"))]
 

@@ -14,6 +14,7 @@ import pyopencl as cl
 from gpupool.errors import BuildError
 from gpupool.tasks.kernel import Kernel
 from gpupool.tasks.parameters import Parameter, builtin_type
+from gpupool_worker import cache
 from gpupool_worker.device import Device, Program, include
 
 _QUALIFIER, _INFO = cl.kernel_arg_address_qualifier, cl.kernel_arg_info
@@ -59,14 +60,20 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     may_have_one = "kernel" in kernel.source or "#" in kernel.source
     name = _choose(kernel.name, _kernel_names(program) if may_have_one else [])
     handle = cl.Kernel(program.program, name)
-    try:
-        declared = [_declared(handle, i) for i in range(handle.num_args)]
-    except cl.Error:  # a cached binary need not hold the signature
-        program.program = device.compile(source, options, cached=False)
-        handle = cl.Kernel(program.program, name)
-        declared = [_declared(handle, i) for i in range(handle.num_args)]
+    # A cached binary need not hold the signature, so that is cached beside it.
+    entry = cache.beside(program.program, name)
+    if entry and (stored := cache.read(entry)):
+        declared = json.loads(stored)
+    else:
+        try:
+            declared = _signature(handle)
+        except cl.Error:
+            declared = _signature(cl.Kernel(device.compile(source, options, cached=False), name))
+        if entry:
+            cache.write(entry, json.dumps(declared).encode())
     prober = _Prober(device, source, options)
-    return Compiled(name, handle, [prober.resolve(parameter) for parameter in declared])
+    parameters = [Parameter(*fields, dtype=None, lanes=1, size=0) for fields in declared]
+    return Compiled(name, handle, list(map(prober.resolve, parameters)))
 
 
 def _kernel_names(program: Program) -> list[str]:
@@ -87,7 +94,11 @@ def _choose(wanted: str | None, names: list[str]) -> str:
     )
 
 
-def _declared(handle: Any, position: int) -> Parameter:
+def _signature(handle: Any) -> list[Any]:
+    return [_declared(handle, position) for position in range(handle.num_args)]
+
+
+def _declared(handle: Any, position: int) -> tuple[str, str, bool, str]:
     space = _SPACES[handle.get_arg_info(position, _INFO.ADDRESS_QUALIFIER)]
     const = handle.get_arg_info(position, _INFO.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
     type_name = handle.get_arg_info(position, _INFO.TYPE_NAME).strip("\0 ")
@@ -99,7 +110,7 @@ def _declared(handle: Any, position: int) -> Parameter:
             f"{handle.function_name}: parameter '{name}' is {type_name}, and a Kernel takes only "
             "buffers and scalars. For images, write a function that uses gpupool.current().context."
         )
-    return Parameter(name, space, bool(const), type_name.rstrip("* "), None, 1, 0)
+    return name, space, bool(const), type_name.rstrip("* ")
 
 
 class _Prober:
