@@ -144,27 +144,28 @@ class Bundle(Row):
     parts: list[Row]
 
     def __init__(
-        self, job: Job, form: list[object], calls: list[Any], sizes: list[int], index: int
+        self, job: Job, form: list[object], columns: list[Any], sizes: list[int], index: int
     ) -> None:
         super().__init__(job, None, sum(sizes), index)
-        self.form, self.calls, self.sizes = form, calls, sizes
-        self.count = self.left = len(calls)  # `left` is the sink's own
+        self.form, self.columns, self.sizes = form, columns, sizes
+        self.count = self.left = len(sizes)  # `left` is the sink's own
         self.parts = []
 
     def take(self, count: int) -> Row:
         """Remove the first rows, and give them as a row or a bundle."""
-        calls, sizes = self.calls[:count], self.sizes[:count]
+        columns, sizes = [column[:count] for column in self.columns], self.sizes[:count]
         part: Row
         if count == 1:
-            part = Row(self.job, Parcel(TUPLE, calls[0], self.form, sizes[0]), sizes[0], self.index)
+            parcel = Parcel(TUPLE, [column[0] for column in columns], self.form, sizes[0])
+            part = Row(self.job, parcel, sizes[0], self.index)
         else:
-            part = Bundle(self.job, self.form, calls, sizes, self.index)
+            part = Bundle(self.job, self.form, columns, sizes, self.index)
         part.added, part.unwanted, part.chunk = self.added, self.unwanted, self.chunk
         part.ended = self.ended
         part.origin = origin = self.origin or self
         origin.parts.append(part)
         # New lists, since a copy thread may be reading the old ones.
-        self.calls, self.sizes = self.calls[count:], self.sizes[count:]
+        self.columns, self.sizes = [column[count:] for column in self.columns], self.sizes[count:]
         self.index, self.nbytes = self.index + count, self.nbytes - part.nbytes
         self.count -= count
         if not self.count:

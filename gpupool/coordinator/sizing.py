@@ -15,7 +15,7 @@ CHUNK_REACH = 64 << 20
 CHUNK_SECONDS = 0.005
 FIRST_ROOM = 32 << 20  # for the results of a task not seen before
 # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
-SMALL_CHUNK, CPU_CHUNK, GPU_CHUNK = 1 << 20, 8 << 20, 16 << 20
+SMALL_CHUNK, CPU_CHUNK, GPU_CHUNK = 2 << 20, 8 << 20, 16 << 20
 
 
 def cut(

@@ -106,8 +106,7 @@ def write(
     manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
     runs: list[Run]
     if type(first := rows[0]) is Bundle:
-        calls = first.calls
-        runs = [([TUPLE] * len(calls), writer.write_columns(first.form, calls, *manner))]
+        runs = [([TUPLE] * first.count, writer.write_columns(first.form, first.columns, *manner))]
     else:
         runs = writer.write(parcels, *manner)
     if len(writer.memories) > 1:

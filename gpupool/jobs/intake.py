@@ -124,15 +124,16 @@ class Intake:
             start += len(batch)
 
     def _bundle(self, calls: list[Sequence[Any]], index: int) -> Bundle | None:
-        """These rows as one, if they are small and of one form. Only one of each look is packed."""
+        """These rows as one, if they are small and of one form. Of each look, one is packed."""
         first = flat(TUPLE, calls[0], self.any_order)
-        if not (calls[0] and first and first.nbytes < SMALL) or len(set(map(len, calls))) > 1:
+        if not (calls[0] and first and first.nbytes < SMALL):
             return None
-        looks = list(
-            zip(*itertools.chain(*map(self._looks, zip(*calls, strict=True))), strict=True)
-        )
+        columns = list(zip(*calls, strict=True))
+        traits = itertools.chain.from_iterable(map(self._traits, columns))
+        varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
+        looks = list(zip(*varying, strict=True)) or [()]
         sizes, job = {}, self._usual
-        for look, args in dict(zip(looks, calls, strict=True)).items():
+        for look, args in dict(zip(looks, calls, strict=False)).items():
             parcel = flat(TUPLE, args, self.any_order)
             if not parcel or parcel.refs or parcel.nbytes >= SMALL or parcel.form != first.form:
                 return None
@@ -142,16 +143,21 @@ class Intake:
                     return None
             sizes[look] = parcel.nbytes
         assert job is not None
-        return Bundle(job, first.form, calls, list(map(sizes.__getitem__, looks)), index)
+        each = list(map(sizes.__getitem__, looks)) if varying else [first.nbytes] * len(calls)
+        return Bundle(job, first.form, columns, each, index)
 
-    def _looks(self, column: tuple[Any, ...]) -> list[Iterable[Hashable]]:
+    def _traits(self, column: tuple[Any, ...]) -> list[list[Any]]:
         """All that tells one row's argument from another's, for packing it and finding its job."""
-        kinds = set(map(type, column))
-        if kinds == {np.ndarray}:
-            # By identity, since dtypes that compare equal may differ in their metadata.
-            looks = [map(id, map(_DTYPE, column)), map(id, map(_BASE, column)), map(_SHAPE, column)]
-            return [*looks] if self.any_order else [*looks, map(_STRIDES, column)]
-        return [map(type if kinds <= SCALARS and not self._template else id, column)]
+        kinds = list(map(type, column))
+        if kinds.count(np.ndarray) < len(kinds):
+            by_type = SCALARS.issuperset(kinds) and not self._template
+            return [kinds if by_type else list(map(id, column))]
+        shapes = list(map(_SHAPE, column))
+        # By identity, since dtypes that compare equal may differ in their metadata.
+        traits = [shapes, *(list(map(id, map(get, column))) for get in (_DTYPE, _BASE))]
+        if not self.any_order and max(map(len, shapes)) > 1:
+            traits.append(list(map(_STRIDES, column)))
+        return traits
 
     def _specialized(
         self, args: Sequence[Any], kwargs: dict[str, Any] | None, parcel: Parcel

@@ -120,16 +120,18 @@ class Writer:
         runs: list[Run] = []
         for form, group in itertools.groupby(parcels, _FORM):
             run = list(group)
-            columns = self.write_columns(form, map(_LEAVES, run), align, copy, native)
+            columns = self.write_columns(
+                form, zip(*map(_LEAVES, run), strict=True), align, copy, native
+            )
             runs.append((list(map(_SKELETON, run)), columns))
         return runs
 
     def write_columns(
-        self, form: list[Any], rows: Iterable[Sequence[Any]], align: int, copy: Copier, native: bool
+        self, form: list[Any], leaves: Iterable[Any], align: int, copy: Copier, native: bool
     ) -> list[Any]:
-        """Copy in the leaves of rows that have this form. Gives the described columns."""
+        """Copy in rows of this form, whose leaves are given by column. Gives their description."""
         columns: list[Any] = []
-        for dtype, values in zip(form[1:], zip(*rows, strict=True), strict=True):
+        for dtype, values in zip(form[1:], leaves, strict=True):
             if dtype is ATOM:
                 columns.append(_describe_scalars(values))
                 continue

@@ -80,26 +80,22 @@ class DeviceArrays:
         constant = transfers.constants.get(id(given))
         host = given if constant else for_device(given)
         dtype, nbytes = host.dtype.newbyteorder("=") if constant else host.dtype, host.nbytes
-        kind, data, is_staged = DeviceArray, None, host.base is flight.inputs
+        kind, data = DeviceArray, None
         if constant and constant.broadcast:
             kind, data = _Broadcast, transfers.resident(constant)
-        elif in_place and is_staged and (data := transfers.wrap(flight, host)):
+        elif in_place and host.base is flight.inputs and (data := transfers.wrap(flight, host)):
             pass
         elif nbytes:
             # From the tasks' own pool and filled in order on their queue, so the task may keep it.
             data = device.allocator(nbytes)
-            waits: list[Any] = []
-            if is_staged and (inputs := flight.inputs) is not None and self._overlaps(inputs):
-                flight.uploaded = flight.uploaded or transfers.upload(
-                    flight, device.compute, inputs, waits
-                )
-                offset = host.ctypes.data - inputs.ctypes.data
-                transfers.duplicate(flight.uploaded, data, nbytes, waits, offset)
-            elif constant or self._overlaps(host):
+            if constant or (
+                transfers.overlaps and _WORTH_OVERLAPPING <= nbytes <= _OVERLAPPED_BYTES
+            ):
+                waits: list[Any] = []
                 source = transfers.upload(flight, device.compute, host, waits)
                 transfers.duplicate(source, data, nbytes, waits)
             else:
-                transfers.write(flight, device.compute, data, host)
+                transfers.write(flight, device.compute, data, host, timed=flight.limit == 1)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.
         return kind(
             None,
@@ -113,9 +109,6 @@ class DeviceArrays:
             _context=device.context,
             _queue=device.compute,
         )
-
-    def _overlaps(self, host: Array) -> bool:
-        return self._transfers.overlaps and _WORTH_OVERLAPPING <= host.nbytes <= _OVERLAPPED_BYTES
 
     def store(self, flight: Flight, block: Block, value: Any, residents: Residents) -> Any:
         """Put a block's results straight into a shared `out` if they fit. `...` then says so."""

@@ -48,7 +48,6 @@ class Flight:
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
         self.first_marker: Any = None  # before the first row's kernels
-        self.uploaded: Any = None  # all the inputs, in one buffer
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._began = self.since
         self._entries: list[Run | Deferred] = []
@@ -155,5 +154,5 @@ class Flight:
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []
         self.keep, self.last_events, self.previous_row = [], {}, []
-        self.first_marker = self.uploaded = None
+        self.first_marker = None
         return inputs

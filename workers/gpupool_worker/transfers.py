@@ -138,11 +138,9 @@ class Transfers:
             lane = "download" if timed and host.nbytes >= SMALL else ""
             flight.track(queue, _read(queue, buffer, host, *where, is_blocking=False), lane)
 
-    def duplicate(
-        self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = (), offset: int = 0
-    ) -> Any:
+    def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
         if nbytes:
-            _copy(self.compute, source, target, nbytes, offset, 0, waits)
+            _copy(self.compute, source, target, nbytes, 0, 0, waits)
         return target
 
     def zero(self, flight: Flight, queue: Any, buffer: Any, nbytes: int) -> None:
@@ -158,8 +156,8 @@ class Transfers:
         """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
         if after and self.overlaps and host.nbytes >= SMALL:
             self.read(flight, self._download, buffer, host, True, offset, [after])
-        else:
-            self.read(flight, self.compute, buffer, host, True, offset)
+        else:  # reading a transfer's times takes as long as queueing it
+            self.read(flight, self.compute, buffer, host, flight.limit == 1, offset)
 
     def synchronize(self, flight: Flight, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""
