@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -10,7 +11,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = span
     libc.madvise.argtypes = [*span, ctypes.c_int]
+    libc.process_vm_readv.restype = ctypes.c_ssize_t
+    libc.process_vm_readv.argtypes = [ctypes.c_int, *span, *span, ctypes.c_ulong]
     return libc
 
 
@@ -121,6 +124,17 @@ def prefault(address: int, size: int) -> None:
 def prefer_huge_pages(address: int, size: int) -> None:
     # mmap's own method would hold the GIL while it waits for other threads' page faults.
     _libc().madvise(address, size, _MADV_HUGEPAGE)
+
+
+def copy_spans(spans: Sequence[tuple[int, int, int]]) -> bool:
+    """Copy each (to, from, size) in this process. False if some must be copied another way."""
+    count = len(spans)
+    targets = array.array("L", [word for to, _, size in spans for word in (to, size)])
+    sources = array.array("L", [word for _, source, size in spans for word in (source, size)])
+    copied: int = _libc().process_vm_readv(
+        os.getpid(), targets.buffer_info()[0], count, sources.buffer_info()[0], count, 0
+    )
+    return copied == sum(targets[1::2])
 
 
 def memory_allowed() -> int:

@@ -198,7 +198,8 @@ class World:
 
         sent = [chunk for queue in self.queues for chunk in queue]
         regions = [chunk.inputs for chunk in {*self.staging, *sent, *self.kept}]
-        regions += [chunk.results for chunk in {*self.staging, *sent, *self.deliveries}]
+        regions += [chunk.results for chunk in {*sent, *self.deliveries}]
+        assert all(chunk.results.area is chunk.inputs.area for chunk in sent)
         for a, b in itertools.combinations([region for region in regions if region.area], 2):
             apart = a.start + a.size <= b.start or b.start + b.size <= a.start
             assert a.area is not b.area or apart
@@ -244,7 +245,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(
         job=st.integers(0, 4),
         count=st.integers(1, 12),
-        nbytes=st.sampled_from([0, 100, 100 * KIB, 2 * MIB]),
+        nbytes=st.sampled_from([0, 100, 100 * KIB, 300 * KIB, 2 * MIB]),
         staged=st.booleans(),
     )
     def add(self, job, count, nbytes, staged):

@@ -54,7 +54,7 @@ class Area:
 
 
 class Region(NamedTuple):
-    area: Area | None  # None: the chunk has a segment of its own
+    area: Area | None  # None: it has no place yet, or lies in a segment of its chunk's own
     start: int
     size: int
 

@@ -51,10 +51,11 @@ class Link:
         return status.Status(*self._words)
 
     def send(self, message: tuple[object, ...]) -> None:
-        self.send_encoded(encode(message))
+        self._channel.send(self.identity, encode(message))
 
-    def send_encoded(self, data: bytes) -> None:
-        self._channel.send(self.identity, data)
+    def send_work(self, work: bytes, results_start: int) -> None:
+        """The results were given their place after the work had been encoded."""
+        self._channel.send(self.identity, work, b"%d" % results_start)
 
     def receive_express(self) -> bytes:
         # This side keeps the far end open too, so there is never an end of file.

@@ -79,7 +79,9 @@ class Coordinator(Dispatcher):
         ]
         # Half of the limit is for staging, and half for snapshots and unread results.
         half = config.memory_limit // 2
-        self.scheduler = Scheduler(workers, half, copiers + 2, config.max_tasks, config.debug)
+        self.scheduler = Scheduler(
+            workers, half, copiers * 3 // 2 + 1, config.max_tasks, config.debug
+        )
         self.budget = Budget(half)
         self.heap = Heap(half // 2, lambda: self.post(int))
         self.threads = Threads("gpupool-copy", copiers)
@@ -310,7 +312,7 @@ class Coordinator(Dispatcher):
                 self._begin_staging(chunk)
             case Send(chunk):
                 chunk.payload.link.introduce(chunk.job.task)
-                chunk.payload.link.send_encoded(chunk.payload.message)
+                chunk.payload.link.send_work(chunk.payload.message, chunk.results.start)
             case Deliver():
                 if not self.relay.pending and staging.delivers_quickly(action):
                     self._deliver(action, _now)

@@ -340,21 +340,33 @@ class Scheduler:
         return True
 
     def _reserve(self, worker: Worker, nbytes: int, room: int) -> tuple[Region, Region] | None:
-        sizes = round_up(max(nbytes, 1), PAGE), round_up(room, PAGE)
-        if self.held and self.held + sum(sizes) > self.memory:
+        """Results get their place only when the chunk is sent, so that more chunks fit at once.
+
+        None can wait for ever, since new inputs must leave a gap that suits any of them.
+        """
+        size, room = round_up(max(nbytes, 1), PAGE), round_up(max(room, 1), PAGE)
+        if self.held and self.held + size + room > self.memory:
             return None
-        if not (regions := worker.area.take_both(*sizes)):
-            if worker.should_wait_for(sum(sizes)):
-                return None
-            regions = Region(None, 0, sizes[0]), Region(None, sizes[0], sizes[1])
-        self.held += sum(sizes)
-        return regions
+        owed = [c.results.size for c in worker.chunks if c.inputs.area and not c.sent]
+        if regions := worker.area.take_both(size, max([room, *owed])):
+            inputs, gap = regions
+            gap.free()
+        elif worker.should_wait_for(size + room):
+            return None
+        else:
+            inputs = Region(None, 0, size)
+        self.held += size + room
+        return inputs, Region(None, size, room)
 
     def _send(self, worker: Worker) -> None:
         for chunk in worker.chunks:  # in order, whichever was staged first
             if not chunk.staged:
                 return
             if not chunk.sent:
+                if area := chunk.inputs.area:
+                    if not (results := area.take(chunk.results.size)):
+                        return  # until an earlier chunk is delivered
+                    chunk.results = results
                 chunk.sent = True
                 if chunk is worker.chunks[0]:
                     worker.since = self._now

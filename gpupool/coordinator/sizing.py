@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections.abc import Iterable
 
 from gpupool.coordinator.backlog import Group, Place
-from gpupool.coordinator.model import Bundle
+from gpupool.coordinator.model import Bundle, Row
 from gpupool.coordinator.pace import ROW_WEIGHT, Pace
 from gpupool.coordinator.worker import Worker
 from gpupool.transport.tables import SMALL
@@ -32,18 +34,29 @@ def cut(
     space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
     weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
     if type(first) is Bundle:
-        fit = min(space / (first.each + 1), weight / (first.each + ROW_WEIGHT), most)
-        chunks = -(-first.count // (int(fit) + (fit < most)))
-        count = -(-first.count // chunks)  # equal parts, so that none is a remnant
-        return count, sum(first.sizes[:count])
-    count, nbytes = 1, first.nbytes
-    for row in itertools.islice(group.rows, 1, most):
-        if nbytes + count > space or nbytes + count * ROW_WEIGHT > weight or type(row) is Bundle:
+        sizes = first.sizes[:most]
+    else:
+        sizes = _sizes(first, itertools.islice(group.rows, 1, most), space)
+    totals = [0, *itertools.accumulate(sizes)]
+
+    def is_full(count: int) -> bool:
+        return totals[count] + count > space or totals[count] + count * ROW_WEIGHT > weight
+
+    count = bisect.bisect_left(range(len(sizes)), True, 1, key=is_full)
+    return count, totals[count]
+
+
+def _sizes(first: Row, others: Iterable[Row], space: int) -> list[int]:
+    """Of the rows that may share a chunk with the first."""
+    sizes, nbytes = [first.nbytes], first.nbytes
+    for row in others:
+        if nbytes > space or row.nbytes > space or row.reach > 2 * first.reach:
             break
-        if row.ended or row.careful or row.nbytes > space or row.reach > 2 * first.reach:
+        if row.ended or row.careful or type(row) is Bundle:
             break
-        count, nbytes = count + 1, nbytes + row.nbytes
-    return count, nbytes
+        sizes.append(row.nbytes)
+        nbytes += row.nbytes
+    return sizes
 
 
 def room(worker: Worker, pace: Pace | None, count: int, nbytes: int) -> int:

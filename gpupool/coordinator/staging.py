@@ -100,8 +100,7 @@ def write(
             cargo.link.attach(cargo.attached)
 
     if large := inputs.size > QUICK_BYTES:
-        for region in (inputs, results):
-            segment.touch(region.start, region.size)
+        segment.touch(inputs.start, min(inputs.size + results.size, segment.size - inputs.start))
     writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
     manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
     runs: list[Run]

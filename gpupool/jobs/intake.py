@@ -23,11 +23,10 @@ from gpupool.tasks.task import Task, explained, unwrap
 from gpupool.transport.messages import Kind
 from gpupool.transport.parcels import SCALARS, TUPLE, Parcel, flat, pack_call
 from gpupool.transport.segments import Access, Broadcast, Ref
-from gpupool.transport.tables import SMALL
 
 Reject: TypeAlias = Callable[[int, BaseException], None]  # for an item that makes no row
 
-_FEWEST_BUNDLED = 8
+_FEWEST_BUNDLED, _BUNDLED_BYTES = 8, 4 << 20
 _BASE, _DTYPE, _SHAPE, _STRIDES = map(operator.attrgetter, ("base", "dtype", "shape", "strides"))
 
 
@@ -126,7 +125,7 @@ class Intake:
     def _bundle(self, calls: list[Sequence[Any]], index: int) -> Bundle | None:
         """These rows as one, if they are small and of one form. Of each look, one is packed."""
         first = flat(TUPLE, calls[0], self.any_order)
-        if not (calls[0] and first and first.nbytes < SMALL):
+        if not (calls[0] and first and first.nbytes < _BUNDLED_BYTES):
             return None
         columns = list(zip(*calls, strict=True))
         traits = itertools.chain.from_iterable(map(self._traits, columns))
@@ -135,7 +134,12 @@ class Intake:
         sizes, job = {}, self._usual
         for look, args in dict(zip(looks, calls, strict=False)).items():
             parcel = flat(TUPLE, args, self.any_order)
-            if not parcel or parcel.refs or parcel.nbytes >= SMALL or parcel.form != first.form:
+            if (
+                not parcel
+                or parcel.refs
+                or parcel.nbytes >= _BUNDLED_BYTES
+                or parcel.form != first.form
+            ):
                 return None
             if self._template:
                 own = self._specialized(args, None, parcel)

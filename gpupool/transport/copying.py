@@ -12,16 +12,34 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeAlias
 
+from gpupool import linux
 from gpupool.transport.segments import Array
 
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
 
 _PIECE = 4 << 20
+_CROWD = 4  # more threads than this wait longer for the GIL than a copy of 1 MiB takes
 
 
 def copy_all(copies: Copies) -> None:
     for destination, source in copies:
         destination[...] = source
+
+
+def _copy_at_once(copies: Copies) -> None:
+    """NumPy takes the GIL back after each copy. The kernel can make them all in one call."""
+    if len(copies) < 3 or not all(map(_is_bytewise, copies)):
+        copy_all(copies)
+        return
+    spans = [(to.ctypes.data, source.ctypes.data, to.nbytes) for to, source in copies]
+    if not linux.copy_spans(spans):
+        copy_all(copies)
+
+
+def _is_bytewise(copy: tuple[Array, Array]) -> bool:
+    to, source = copy
+    alike = to.dtype == source.dtype and to.shape == source.shape and not to.dtype.hasobject
+    return alike and to.flags.c_contiguous and source.flags.c_contiguous
 
 
 class Threads:
@@ -76,18 +94,20 @@ class Threads:
 
     def copy_all(self, copies: Copies) -> None:
         """Copy on this thread, helped by as many others as are idle."""
+        copy = _copy_at_once if self._limit > _CROWD else copy_all
         nbytes = sum(destination.nbytes for destination, _ in copies)
-        helpers = min(self._limit - max(self._unfinished, 1), nbytes // _PIECE - 1)
-        if helpers <= 0:
-            copy_all(copies)
+        idle = self._limit - max(self._unfinished, 1)
+        helpers = min(idle, nbytes // _PIECE - 1)
+        if helpers <= 0 or 2 * idle < self._limit:  # among busy threads, pieces only add hand-overs
+            copy(copies)
             return
         size = -(-nbytes // (helpers + 1))
-        pieces = deque(piece for pair in copies for piece in _split(*pair, size))
+        pieces = deque(_grouped((p for pair in copies for p in _split(*pair, size)), size))
         shares: list[Future[None]] = [Future() for _ in range(helpers)]
         for share in shares:
-            self.run(functools.partial(_help, share, pieces))
+            self.run(functools.partial(_help, share, copy, pieces))
         try:
-            _drain(pieces)
+            _drain(copy, pieces)
         finally:
             pieces.clear()
             # A helper that has not begun is never waited for: it may be queued behind this call.
@@ -108,19 +128,30 @@ def _split(destination: Array, source: Array, size: int) -> Iterator[tuple[Array
             yield destination[start : start + step], source[start : start + step]
 
 
-def _help(share: Future[None], pieces: deque[tuple[Array, Array]]) -> None:
+def _grouped(copies: Iterator[tuple[Array, Array]], size: int) -> Iterator[Copies]:
+    group, nbytes = [], 0
+    for copy in copies:
+        group.append(copy)
+        if (nbytes := nbytes + copy[0].nbytes) >= size:
+            yield group
+            group, nbytes = [], 0
+    if group:
+        yield group
+
+
+def _help(share: Future[None], copy: Callable[[Copies], None], pieces: deque[Copies]) -> None:
     if share.set_running_or_notify_cancel():
         try:
-            _drain(pieces)
+            _drain(copy, pieces)
             share.set_result(None)
         except BaseException as error:
             share.set_exception(error)
 
 
-def _drain(pieces: deque[tuple[Array, Array]]) -> None:
+def _drain(copy: Callable[[Copies], None], pieces: deque[Copies]) -> None:
     while True:
         try:
-            destination, source = pieces.popleft()
+            piece = pieces.popleft()
         except IndexError:
             return
-        destination[...] = source
+        copy(piece)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from gpupool.transport.messages import EXPRESS_BYTES, Channel, decode, encode
+from gpupool.transport.messages import EXPRESS_BYTES, Channel, Work, decode, encode
 
 
 class Mail:
@@ -34,7 +34,11 @@ class Mail:
         if express:
             self.inbox.append(decode(self._express.recv(EXPRESS_BYTES)))
         if frames:
-            self.inbox.append(decode(frames[0]))
+            message = decode(frames[0])
+            if type(message) is Work:
+                segment, _, size = message.results
+                message = message._replace(results=(segment, int(frames[1]), size))
+            self.inbox.append(message)
         return bool(frames or express)
 
     def wait(self, seconds: float | None) -> None:
