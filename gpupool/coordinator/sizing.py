@@ -14,7 +14,7 @@ from gpupool.transport.tables import SMALL
 
 CHUNK_ROWS = 512
 CHUNK_REACH = 64 << 20
-CHUNK_SECONDS = 0.005
+CHUNK_SECONDS = 0.02
 FIRST_ROOM = 32 << 20  # for the results of a task not seen before
 # Small chunks stay in a CPU's cache; a GPU's are sized to hide the cost of a message.
 SMALL_CHUNK, CPU_CHUNK, GPU_CHUNK = 2 << 20, 8 << 20, 16 << 20
@@ -32,7 +32,7 @@ def cut(
         return 1, first.sizes[0] if type(first) is Bundle else first.nbytes
     space = SMALL_CHUNK if first.each < SMALL else GPU_CHUNK if worker.gpu else CPU_CHUNK
     space = int(min(space, worker.area.size // 8) / max(1, pace.results_per_byte / 2))
-    weight = pace.weight_in(CHUNK_SECONDS * (4 if job.home else 1))
+    weight = pace.weight_in(CHUNK_SECONDS)
     if type(first) is Bundle:
         sizes = first.sizes[:most]
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 from gpupool.coordinator.condition import Condition
@@ -92,7 +93,10 @@ class Gather(Sink):
                 self._wait_for_writers()
         if self.error is not None:
             self.results.clear()
-            raise self.error
+            try:
+                raise self.error
+            finally:  # it now leads to the caller's frames, which must not wait for a collection
+                self.error = CancelledError()
 
     def _feed(self, rows: Iterable[Row]) -> None:
         batch: list[Row] = []

@@ -140,9 +140,12 @@ class Window(Sink):
             if not self._full(0.5):
                 self._changed.notify_all()
         if type(value) is _Failed:
-            if isinstance(value.error, StopIteration):  # it would end the reader's loop silently
-                raise RuntimeError("a task raised StopIteration") from value.error
-            raise value.error
+            try:
+                if isinstance(value.error, StopIteration):  # the reader's loop would end silently
+                    raise RuntimeError("a task raised StopIteration") from value.error
+                raise value.error
+            finally:
+                del value
         return value
 
     def _wait_for_result(self) -> None:
@@ -160,7 +163,8 @@ class Window(Sink):
         if self._coordinator.forked:
             return
         with self._changed:
-            self._closed = True
+            # Once raised, the end would keep the reader's frames alive until a collection.
+            self._closed, self._end = True, None
             if self._unfinished:
                 self._coordinator.cancel(list(self._unfinished), abort)
             self._coordinator.budget.change(unread=-sum(n for _, n in self._ready.values()))

@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
-Extent: TypeAlias = int | Sequence[int] | Callable[..., int | Sequence[int]]
+from gpupool.tasks.grid import may_see_the_grid
 
-_SEES_THE_GRID = re.compile(r"\bget_(?!global_id\b)|local|barrier|group|include|asm|builtin|##")
+Extent: TypeAlias = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
 
 class Kernel:
@@ -69,10 +69,10 @@ class Kernel:
         self.shape, self.grid, self.local = shape, grid, local
         self.dtypes = {key: np.dtype(dtype) for key, dtype in (dtypes or {}).items()}
 
-    def is_divisible(self) -> bool:
-        """Whether the default grid can be launched in parts without the kernel seeing it."""
+    def is_divisible(self, name: str) -> bool:
+        """Whether the default grid can be launched in parts without this kernel seeing it."""
         given = self.grid is not None or self.local is not None or type(self) is not Kernel
-        return not given and not _SEES_THE_GRID.search(" ".join([self.source, *self.options]))
+        return not given and not may_see_the_grid(self.source, name, self.options)
 
     def _include_folders(self) -> list[Path]:
         pairs = zip(self.options, (*self.options[1:], ""), strict=False)

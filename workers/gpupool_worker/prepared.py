@@ -30,7 +30,7 @@ class Prepared:
         self.returned = self.binding.returned
         self.written = [p.space == "global" and not p.const for p in parameters]
         self.skeleton = BARE if len(self.returned) == 1 else TUPLE
-        self._divisible = kernel.is_divisible()
+        self._divisible = kernel.is_divisible(name)
 
     def set_value(self, index: int, value: bytes | Local) -> None:
         if isinstance(value, Local):
