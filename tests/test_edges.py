@@ -1,13 +1,16 @@
 """Places where a cache, a shared buffer or a race could change an answer or hang a call."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import psutil
@@ -61,6 +64,47 @@ def test_a_grid_of_prime_length_is_covered_once_and_seen_whole(pool, size):
     assert (pool.submit(count, np.zeros(size, np.int32)).result() == 1).all()
     x = np.arange(size, dtype=np.float32)
     np.testing.assert_array_equal(pool.submit(REVERSE, x, x).result(), x[::-1])
+
+
+PLAIN = "kernel void k(global int *y) { y[get_global_id(0)] = 1; }"
+OTHER = "kernel void other(global int *y) { if (*y) { *y = get_global_size(0); } }"
+HELPER = "int size(void) { return get_global_size(0); }"
+
+
+@pytest.mark.parametrize(
+    ("source", "divisible"),
+    [
+        (f"{OTHER}\n{PLAIN}", True),
+        (f"// no local memory\n{PLAIN} /* }} */ {OTHER}", True),
+        (f"{OTHER}\n{HELPER}\n{PLAIN}", False),
+        (f"kernel void other(global int *y);\n{HELPER}\n{PLAIN}", False),
+        (f"{OTHER}\nkernel void k(global int *y) {{ other(y); }}", False),
+        (f"#define END }}\nkernel void other() {{ END\n{HELPER}\n{PLAIN}", False),
+        (f"#define HEAD kernel void other()\n{HELPER}\n{PLAIN}", False),
+        (f"kernel void other() {{\n#define N get_global_size(0)\n}}\n{PLAIN}", False),
+        (f'kernel void other() {{ printf("{{"); }}\n{HELPER}\n{PLAIN}', False),
+        (f"#define other k\n{OTHER}", False),
+    ],
+)
+def test_only_code_that_a_kernel_can_reach_keeps_its_grid_whole(source, divisible):
+    assert Kernel(source, "k").is_divisible("k") == divisible
+
+
+@pytest.mark.parametrize("call", ["map", "imap"])
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_a_finished_call_keeps_nothing_of_its_caller_alive(pool, call, divisor):
+    def caller():
+        local = np.ones(1)
+        with contextlib.suppress(ZeroDivisionError):
+            list(getattr(pool, call)(lambda n: 1 / n, [divisor]))
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        local = caller()
+        assert eventually(lambda: local() is None, 5)
+    finally:
+        gc.enable()
 
 
 def test_a_bound_array_that_stays_on_the_host_cannot_carry_a_write_over(pool):

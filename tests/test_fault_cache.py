@@ -1,5 +1,6 @@
 """The compiler cache stays on, and a killed worker cannot jam it."""
 
+import numpy as np
 import pytest
 from faulty_driver import FaultyDriver
 
@@ -69,3 +70,17 @@ def test_a_cache_that_cannot_be_made_is_done_without(cpu, cache, recwarn):
     with gpupool.Pool([cpu]) as pool:
         assert pool.submit(builder()).result() == (1, False)
     assert not recwarn
+
+
+def test_a_cached_kernel_keeps_its_own_signature(cpu, cache):
+    source = """
+    kernel void halve(global const float *x, global float *y) { *y = *x / 2; }
+    kernel void add(int n, global long *x) { *x += n; }"""
+    halve, add = gpupool.Kernel(source, "halve"), gpupool.Kernel(source, "add", inout="x")
+    for damage in (False, True, False):
+        with gpupool.Pool([cpu]) as pool:
+            assert pool.submit(halve, x=np.float32([3])).result() == [1.5]
+            assert pool.submit(add, n=2, x=np.int64([3])).result() == [5]
+        for entry in cache.glob("*") if damage else ():
+            if entry.suffix != ".program":
+                entry.write_bytes(entry.read_bytes()[:-1])

@@ -126,7 +126,8 @@ def delivers_quickly(delivery: Deliver) -> bool:
 
 
 def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
-    # An exception keeps this frame's variables alive, so they must not view the staging area.
+    # An exception keeps this frame's variables alive, so they must not view the staging area,
+    # nor lead back to it.
     if not any(delivery.rows):
         return
     chunk, failures = delivery.chunk, delivery.answer.errors
@@ -141,11 +142,12 @@ def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:
         rows, values = [rows[at] for at in good], [values[at] for at in good]
     chunk.job.sink.deliver(rows, values)  # type: ignore[arg-type]
     del values
-    for at, error in sorted(errors.items()) if errors else ():
+    for at in sorted(errors):
         if at + delivery.first not in failures:
-            traceback.clear_frames(error.__traceback__)
+            traceback.clear_frames(errors[at].__traceback__)
         if row := delivery.rows[at]:
-            chunk.job.sink.fail(row, locate(error, row.index, chunk.payload.link.device))
+            chunk.job.sink.fail(row, locate(errors[at], row.index, chunk.payload.link.device))
+    errors.clear()
 
 
 def _read(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import cloudpickle
 from tblib import pickling_support
@@ -29,6 +29,5 @@ def pack_failure(error: BaseException) -> Failure:
 def unpack_failure(failure: Failure) -> Exception:
     data, text = failure
     with contextlib.suppress(Exception):
-        error: Exception = unpack_result(data, ())
-        return error
+        return cast(Exception, unpack_result(data, ()))  # no variable: its traceback leads here
     return RemoteError(f"the task raised an exception that cannot be sent back as it is:\n{text}")

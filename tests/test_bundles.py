@@ -1,0 +1,128 @@
+"""Like rows of a `map` travel as one, and no row may be able to tell."""
+
+import functools
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import gpupool
+from gpupool.transport.copying import Threads
+
+ROWS = 700
+
+
+def describe(x):
+    if not isinstance(x, np.ndarray):
+        return repr(x)
+    return repr((type(x), x.dtype, x.dtype.metadata, x.flags.fnc, x.tolist()))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        np.ones((2, 3), np.float32),
+        np.ones((2, 3), ">f8"),
+        np.ones((2, 3), np.dtype(float, metadata={"unit": "m"})),
+        np.arange(6.0).reshape(3, 2).T,
+        np.arange(12.0).reshape(2, 6)[:, ::2],
+        np.ones((0, 3)),
+        np.ones(()),
+        np.ma.masked_less(np.arange(6.0).reshape(2, 3), 2),
+        [1.0],
+        1.5,
+    ],
+    ids=describe,
+)
+@pytest.mark.parametrize("at", [0, 300])
+def test_one_odd_argument_arrives_as_it_is(pool, odd, at):
+    arrays = [np.full((2, 3), float(n)) for n in range(ROWS)]
+    arrays[at] = odd
+    assert pool.map(describe, arrays) == list(map(describe, arrays))
+
+
+def test_one_shared_array_among_them_is_written_to(pool):
+    arrays = [np.zeros(3) for _ in range(ROWS)]
+    arrays[300] = pool.zeros(3)
+    pool.map(lambda x: x.fill(1), arrays)
+    assert [n for n, x in enumerate(arrays) if x.any()] == [300]
+
+
+def test_scalars_keep_their_types_and_rows_their_lengths(pool):
+    values = [1, 1.0, True, None, np.float32(1), "one", b"one", -0.0] * 100
+    assert pool.map(repr, values) == list(map(repr, values))
+    calls = [(n,) * (1 + (n == 300)) for n in range(ROWS)]
+    assert pool.starmap(lambda *args: args, calls) == calls
+
+
+def test_a_formula_is_traced_for_each_rows_own_types(pool):
+    formula = gpupool.fuse(lambda x, a: x * a)
+    arrays = [np.full(1 + n % 5, n, np.int8) for n in range(100)]
+    factors = [np.float32(0.5) if n == 60 else 1 for n in range(100)]
+    for y, x, a in zip(pool.map(formula, arrays, factors), arrays, factors, strict=True):
+        np.testing.assert_array_equal(y, x * a, strict=True)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_each_failure_has_its_own_index(pool):
+    def task(n):
+        return Unloadable() if n == 600 else 1 / (n % 250)
+
+    pool.map(task, range(1, 200))
+    results = pool.map(task, range(ROWS), return_exceptions=True)
+    errors = {n: type(e) for n, e in enumerate(results) if isinstance(e, Exception)}
+    assert errors == dict.fromkeys([0, 250, 500], ZeroDivisionError) | {600: ValueError}
+    assert all(f"item {n} on" in results[n].__notes__[-1] for n in errors)
+    assert all(results[n] == task(n) for n in range(ROWS) if n not in errors)
+
+
+def test_a_failure_cancels_the_rest(cpu, tmp_path):
+    def task(n):
+        (tmp_path / str(n)).touch()
+        time.sleep(0.002)
+        return 1 / (n - 40)
+
+    with gpupool.Pool([cpu]) as pool, pytest.raises(ZeroDivisionError):
+        pool.map(task, range(20_000))
+    assert len(list(tmp_path.iterdir())) < 2000
+
+
+def test_a_crash_among_them_is_charged_to_one_row(cpu):
+    def task(n):
+        return os.kill(os.getpid(), signal.SIGKILL) if n == 600 else n
+
+    with gpupool.Pool([cpu], retries=0) as pool:
+        pool.map(task, range(600))
+        results = pool.map(task, range(ROWS), return_exceptions=True)
+    assert results.pop(600).index == 600
+    assert results == [n for n in range(ROWS) if n != 600]
+
+
+def test_counts_and_limits_go_by_rows(cpu):
+    with gpupool.Pool([cpu], max_tasks_per_worker=300) as pool:
+        pids = pool.map(lambda _: os.getpid(), range(ROWS))
+        assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [300, 300, 100]
+        assert pool.stats().tasks == ROWS
+
+
+@pytest.mark.parametrize("refused", [False, True], ids=["in one call", "where that is refused"])
+def test_many_threads_copy_any_mixture_of_arrays(monkeypatch, refused):
+    if refused:  # as under a strict seccomp profile
+        monkeypatch.setattr(gpupool.linux._libc(), "process_vm_readv", lambda *args: -1)
+    random = functools.partial(np.random.default_rng(0).integers, 0, 1 << 30)
+    threads = Threads("test-copy", 8)
+    for sources in (
+        [random(size) for size in (0, 1, 100_000, 3_000_000, 7) * 3],
+        [random(10) for _ in range(3000)],
+        [random(9), random(18)[::2], random(9).astype(">i8"), random((3, 3)).T],
+    ):
+        copies = [(np.zeros(source.shape, np.int64), source) for source in sources]
+        threads.copy_all(copies)
+        assert all(np.array_equal(*copy) for copy in copies)
+    threads.close(10)

@@ -1,0 +1,169 @@
+"""Small calls made one after another skip the coordinator, and keep every promise."""
+
+import concurrent.futures
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from conftest import eventually
+
+import gpupool
+
+SCALE = gpupool.Kernel("""
+kernel void scale(global const int *x, int by, global int *y) {
+    int i = get_global_id(0);
+    if (x[i]) y[i] = by * x[i];
+}""")
+
+
+def obey(order=None, *args):
+    if order == "print":
+        print("printed")
+    elif order == "sleep":
+        time.sleep(*args)
+    elif order == "raise":
+        raise KeyError("asked for")
+    elif order == "die" and not os.path.exists(*args):
+        open(*args, "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif order == "ones":
+        return np.ones(*args)
+    elif order == "dict":
+        return {"x": np.arange(3)}
+    return order
+
+
+def express(pool, *args, task=obey, **options):
+    """The future of a call made just after one that never reached the scheduler."""
+    coordinator, view = pool.start()._started.coordinator, pool.options(**options)
+
+    def skips():
+        future = view.submit(task, *args) if task is not obey else view.submit(obey)
+        row = future._row
+        future.result()
+        return row and not row.added and coordinator._lease
+
+    assert eventually(lambda: any(skips() for _ in range(20)), 60)
+    return view.submit(task, *args)
+
+
+@pytest.fixture
+def own(cpu):
+    with gpupool.Pool([cpu]) as pool:
+        yield pool
+        coordinator = pool._started.coordinator
+    assert (coordinator.scheduler.unfinished, coordinator.budget.unfinished) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        SCALE,
+        gpupool.fuse(lambda x, by: x * by),
+        gpupool.on_device(lambda x, by: x * by),
+        np.multiply,
+    ],
+    ids=["Kernel", "fuse", "on_device", "callable"],
+)
+def test_each_call_gets_its_own_result_and_is_counted(pool, task):
+    express(pool, np.ones(8, np.int32), 1, task=task).result()
+    before, random = pool.stats(), np.random.default_rng(0)
+    sizes = [1, 7, 1024, 20_000, 65_000, 70_000] * 20
+    inputs = [random.integers(0, 3, size, np.int32) for size in sizes]
+    results = [pool.submit(task, x, by).result() for by, x in enumerate(inputs)]
+    for by, (x, y) in enumerate(zip(inputs, results, strict=True)):
+        np.testing.assert_array_equal(y, by * x, strict=True)
+    assert (pool.stats() - before).tasks == len(sizes)
+
+
+def test_any_ending_reaches_the_caller(own):
+    with pytest.raises(KeyError, match="asked for"):
+        express(own, "raise").result()
+    assert express(own, "dict").result()["x"].tolist() == [0, 1, 2]
+    assert express(own, "ones", 1 << 20).result().sum() == 1 << 20
+    assert express(own, "sleep", 0.1).result() == "sleep"
+    assert express(own, "x" * 100_000).result() == "x" * 100_000
+
+
+def test_a_future_ends_though_no_one_asks_for_its_result(own):
+    assert concurrent.futures.wait([express(own, 1)], 20).done
+    called = threading.Event()
+    express(own, 2).add_done_callback(lambda _: called.set())
+    assert called.wait(20)
+    future = express(own, "sleep", 0.2)
+    own.close()
+    assert future.result(0) == "sleep"
+
+
+def test_what_a_task_prints_comes_before_its_result(own, capsys):
+    for _ in range(20):
+        express(own, "print").result()
+        assert capsys.readouterr().out == "printed\n"
+
+
+def test_later_calls_do_not_overtake_it(own):
+    for _ in range(20):
+        first = express(own, task=time.monotonic)
+        times = [f.result() for f in [first, *(own.submit(time.monotonic) for _ in range(5))]]
+        assert times == sorted(times)
+
+
+def test_a_crash_costs_a_retry(own, tmp_path):
+    assert express(own, "die", str(tmp_path / "once")).result(60) == "die"
+    with pytest.raises(gpupool.CrashError) as caught:
+        express(own, "die", str(tmp_path / "again"), retries=0).result(60)
+    assert caught.value.attempts == 1 and own.workers[0].restarts == 2
+
+
+def test_it_can_be_timed_out_and_aborted(own):
+    with pytest.raises(gpupool.HangError):
+        express(own, "sleep", 600, task_timeout=1, retries=0).result(60)
+    assert express(own, "sleep", 600).abort()
+    assert own.submit(obey, 3).result(60) == 3
+
+
+def test_threads_share_it(own):
+    def calls(first):
+        return [own.submit(obey, n).result() for n in range(first, first + 500)]
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        parts = list(threads.map(calls, [0, 500, 1000]))
+    assert [n for part in parts for n in part] == list(range(1500))
+
+
+def test_ctrl_c_on_any_line_leaves_the_pool_whole(script, cpu):
+    done = script(f"""
+        import itertools, sys, numpy as np, gpupool
+        from gpupool.coordinator import lease
+
+        def interrupt_at(count):
+            def on_event(frame, event, arg):
+                nonlocal count
+                # Where Python looks for signals: on entering a function, and after one in C.
+                outer = frame
+                while outer and outer.f_code.co_filename != lease.__file__:
+                    outer = outer.f_back
+                if outer and event in ("call", "c_return") and (count := count - 1) == 0:
+                    raise KeyboardInterrupt
+            sys.setprofile(on_event)
+
+        interrupted = 0
+        with gpupool.Pool([{cpu.index}]) as pool:
+            for count in range(1, 400):
+                for n in range(3):
+                    assert pool.submit(np.negative, np.full(4, n)).result(30)[0] == -n
+                try:
+                    interrupt_at(count)
+                    pool.submit(np.negative, np.full(4, 9)).result(30)
+                except KeyboardInterrupt:
+                    interrupted += 1
+                finally:
+                    sys.setprofile(None)
+            coordinator = pool._started.coordinator
+        print(interrupted, coordinator.scheduler.held, coordinator.budget.unfinished)
+    """)
+    interrupted, held, unfinished = map(int, done.stdout.split())
+    assert interrupted > 0 == held == unfinished
