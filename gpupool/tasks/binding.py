@@ -19,7 +19,7 @@ from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import is_native
 
 _KNOWN_CALLS = 4096
-_FIXED = (type(None), int, tuple)
+_FIXED = frozenset([type(None), int, tuple])
 
 
 class Output(NamedTuple):
@@ -98,10 +98,10 @@ class Binding:
 
     def _key(self, call: Call) -> Hashable:
         """All that a launch depends on; None if that may be more, as a function's result may."""
-        shape, grid = call.shape, call.grid
-        if self._varies or type(shape) not in _FIXED or type(grid) not in _FIXED:
+        shapes = call.shape if type(call.shape) is dict else {None: call.shape}
+        if self._varies or not _FIXED.issuperset(map(type, (call.grid, *shapes.values()))):
             return None
-        key: list[Any] = [shape, grid, *call.kwargs]
+        key: list[Any] = [tuple(shapes.items()), call.grid, *call.kwargs]
         for value in (*call.args, *call.kwargs.values()):
             kind = type(value)
             if kind is np.ndarray and value.ndim and value.flags.c_contiguous:

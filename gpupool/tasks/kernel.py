@@ -59,7 +59,7 @@ class Kernel:
             )
         self.source = source.removeprefix("\ufeff")
         # Programs are cached by their text, and an edited header must not find the old one.
-        if headers := _headers(self.source, self._include_folders()):
+        if "include" in source and (headers := _headers(self.source, self._include_folders())):
             self.source += f"\n// headers: {xxhash.xxh3_64_hexdigest(b''.join(headers))}\n"
         self.name = name
         named = re.findall(r"kernel\s+void\s+(\w+)", self.source)

@@ -90,7 +90,9 @@ class Stack:
         return np.ndarray((len(self.shapes), *first.shape), self.dtype, self.memory, 0, strides)
 
     def describe(self) -> tuple[Any, ...]:
-        dtype = self.dtype.char if self.dtype.isbuiltin == 1 else self.dtype
+        dtype: Any = self.dtype
+        if dtype.kind in "biufc" and dtype.isnative and not (dtype.metadata or dtype.names):
+            dtype = dtype.char  # which pickles ten times faster
         return dtype, self.shapes[0] if self.uniform else self.shapes, self.align, *self.place
 
 
