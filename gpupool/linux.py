@@ -64,6 +64,16 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+@functools.cache
+def indivisible_socket_calls() -> tuple[Callable[..., int], Callable[..., int]]:
+    """libc's send and recv. They keep the GIL, so they are for sockets that never block."""
+    libc = ctypes.PyDLL(None)
+    for call in (libc.send, libc.recv):
+        call.restype = ctypes.c_ssize_t
+        call.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int]
+    return libc.send, libc.recv
+
+
 def _checked(result: int, action: str) -> int:
     if result == -1:
         code = ctypes.get_errno()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpupool
+from gpupool.coordinator import staging
 from gpupool.transport.copying import Threads
 
 ROWS = 700
@@ -126,3 +127,14 @@ def test_many_threads_copy_any_mixture_of_arrays(monkeypatch, refused):
         threads.copy_all(copies)
         assert all(np.array_equal(*copy) for copy in copies)
     threads.close(10)
+
+
+def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch):
+    def no_memory(*args):
+        raise MemoryError
+
+    with gpupool.Pool([cpu]) as pool:
+        pool.map(abs, range(ROWS))
+        monkeypatch.setattr(staging, "write", no_memory)
+        errors = pool.map(abs, range(ROWS), return_exceptions=True)
+    assert [e.__notes__ for e in errors] == [[f"gpupool: raised by item {n}"] for n in range(ROWS)]

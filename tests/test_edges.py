@@ -83,6 +83,7 @@ HELPER = "int size(void) { return get_global_size(0); }"
         (f"#define HEAD kernel void other()\n{HELPER}\n{PLAIN}", False),
         (f"kernel void other() {{\n#define N get_global_size(0)\n}}\n{PLAIN}", False),
         (f'kernel void other() {{ printf("{{"); }}\n{HELPER}\n{PLAIN}', False),
+        (f"// comment\r{HELPER}\r{PLAIN}", False),
         (f"#define other k\n{OTHER}", False),
     ],
 )

@@ -1,5 +1,8 @@
 """Large results share and reuse memory, and no result may be able to tell."""
 
+import os
+import time
+
 import numpy as np
 import psutil
 from conftest import eventually
@@ -76,3 +79,28 @@ def test_a_trickle_of_results_does_not_keep_a_large_dropped_one(cpu):
         full = resident()
         del large
         assert eventually(lambda: pool.map(filled, [1]) and resident() < full - 350 * MIB)
+
+
+def test_results_dropped_one_by_one_go_back_one_by_one(cpu):
+    with gpupool.Pool([cpu]) as pool:
+        results = pool.map(np.ones, [MIB] * 24)
+        full, lowest = resident(), []
+        while len(results) > 1:
+            del results[0]
+            time.sleep(0.15)
+            lowest.append(resident())
+        assert min(lowest) < full - 40 * MIB
+
+
+def test_the_room_for_a_result_takes_no_memory_until_it_is_used(cpu):
+    def shared():
+        files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        return 512 * sum(os.stat(f).st_blocks for f in files if "memfd:" in os.path.realpath(f))
+
+    before = shared()
+    with gpupool.Pool([cpu], memory_limit=8192 * MIB) as pool:
+        # The first result is many times its input, so the second is given a great deal of room.
+        for length in (9, 12 * MIB):
+            counts = pool.submit(np.bincount, np.ones(length, int), minlength=9999).result()
+            assert counts[1] == length
+        assert shared() - before < 128 * MIB

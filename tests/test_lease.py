@@ -134,36 +134,47 @@ def test_threads_share_it(own):
     assert [n for part in parts for n in part] == list(range(1500))
 
 
-def test_ctrl_c_on_any_line_leaves_the_pool_whole(script, cpu):
-    done = script(f"""
-        import itertools, sys, numpy as np, gpupool
-        from gpupool.coordinator import lease
+AT_EVERY_STEP = """
+    import sys, numpy as np, gpupool
+    from gpupool.coordinator import lease
 
-        def interrupt_at(count):
-            def on_event(frame, event, arg):
-                nonlocal count
-                # Where Python looks for signals: on entering a function, and after one in C.
-                outer = frame
-                while outer and outer.f_code.co_filename != lease.__file__:
-                    outer = outer.f_back
-                if outer and event in ("call", "c_return") and (count := count - 1) == 0:
-                    raise KeyboardInterrupt
-            sys.setprofile(on_event)
+    handled = []
 
-        interrupted = 0
-        with gpupool.Pool([{cpu.index}]) as pool:
-            for count in range(1, 400):
-                for n in range(3):
-                    assert pool.submit(np.negative, np.full(4, n)).result(30)[0] == -n
-                try:
-                    interrupt_at(count)
-                    pool.submit(np.negative, np.full(4, 9)).result(30)
-                except KeyboardInterrupt:
-                    interrupted += 1
-                finally:
-                    sys.setprofile(None)
-            coordinator = pool._started.coordinator
-        print(interrupted, coordinator.scheduler.held, coordinator.budget.unfinished)
-    """)
-    interrupted, held, unfinished = map(int, done.stdout.split())
-    assert interrupted > 0 == held == unfinished
+    def negated(n):
+        return pool.submit(np.negative, np.full(4, n)).result(30)[0] == -n
+
+    def handle_at(count):
+        def on_event(frame, event, arg):
+            nonlocal count
+            # Where Python looks for signals: on entering a function, and after one in C.
+            outer = frame
+            while outer and outer.f_code.co_filename != lease.__file__:
+                if outer.f_code.co_name in ("_claim", "set_result") and {waits}:
+                    return  # as with any future, its own lock is held there
+                outer = outer.f_back
+            if outer and event in ("call", "c_return") and (count := count - 1) == 0:
+                handled.append(count)
+                {handler}
+        sys.setprofile(on_event)
+
+    with gpupool.Pool([{index}]) as pool:
+        for count in range(1, 300):
+            assert all(map(negated, range(4)))
+            try:
+                handle_at(count)
+                assert negated(9)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+        coordinator = pool._started.coordinator
+    print(len(handled), coordinator.scheduler.held, coordinator.budget.unfinished)
+"""
+
+
+@pytest.mark.parametrize("handler", ["raise KeyboardInterrupt", "assert negated(7)"])
+def test_a_signal_handler_at_any_step_leaves_the_pool_whole(script, cpu, handler):
+    waits = "negated" in handler
+    done = script(AT_EVERY_STEP.format(index=cpu.index, handler=handler, waits=waits))
+    handled, held, unfinished = map(int, done.stdout.split())
+    assert handled > 0 == held == unfinished

@@ -102,6 +102,19 @@ class World:
         self.tell(self.scheduler.rows_added, rows)
         return rows
 
+    def lend(self, job, under_way):
+        """A lease begins and ends, perhaps with a row that the scheduler has yet to hear of."""
+        if not (terms := self.scheduler.lend(16 * KIB)):
+            return
+        row = Row(job, None, 100)
+        if under_way and (chunk := self.scheduler.lone_chunk(terms[0], row, *terms[1:])):
+            self.rows.append(row)
+            self.live.append(chunk)
+            self.queues[chunk.worker].append(chunk)
+            self.tell(self.scheduler.chunk_adopted, chunk, self.now)
+        else:
+            self.tell(self.scheduler.inputs_freed, terms[0], self.scheduler.lease_ended(*terms))
+
     def stage(self, chunk, rejected=()):
         self.staging.remove(chunk)
         self.tell(self.scheduler.chunk_staged, chunk, dict.fromkeys(rejected, ValueError()))
@@ -252,6 +265,11 @@ class AnyOrder(RuleBasedStateMachine):
         self.world.add(self.jobs[job], count, nbytes)
         if staged:
             self.world.stage_all()
+
+    @rule(job=st.integers(0, 2), under_way=st.booleans())
+    def lend(self, job, under_way):
+        self.world.settle()
+        self.world.lend(self.jobs[job], under_way)
 
     @precondition(lambda self: self.world.staging)
     @rule(data=st.data(), rejected=st.integers(-4, 2))

@@ -57,6 +57,13 @@ def test_transfers_are_timed_on_a_gpu(pool, device):
     assert dataclasses.replace(stats, download=1e3).bound == "transfer"
 
 
+def test_an_on_device_functions_transfers_are_not_its_compute(device):
+    with gpupool.Pool([dataclasses.replace(device, kind="gpu")]) as pool:  # so that it copies
+        stats = during(pool, gpupool.on_device(lambda x: x), [np.ones(1 << 18, np.float32)] * 100)
+    assert stats.upload > 0 and stats.download > 0
+    assert stats.upload + stats.compute + stats.download <= stats.elapsed
+
+
 def test_it_prints_as_a_table_and_a_name_stays_text(cpu):
     with gpupool.Pool([dataclasses.replace(cpu, name="<b>&")]) as pool:
         assert pool.stats().bound is None and "No task" in str(pool.stats())

@@ -46,10 +46,18 @@ class Area:
             last += 1
         self.gaps[first:last] = [(start, stop)]
 
-    def cut(self, edge: int) -> list[tuple[int, int]]:
-        """Remove what is free from this offset on, and give it."""
-        removed = [(max(start, edge), stop) for start, stop in self.gaps if stop > edge]
-        self.gaps = [(start, min(stop, edge)) for start, stop in self.gaps if start < edge]
+    def narrow_to(self, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Remove what is free outside these spans, and give it."""
+        edges = [(at, step, 0) for gap in self.gaps for at, step in zip(gap, (1, -1), strict=True)]
+        edges += [(at, 0, step) for span in spans for at, step in zip(span, (1, -1), strict=True)]
+        self.gaps, removed = [], []
+        free = inside = last = 0
+        for at, free_step, inside_step in sorted(edges):
+            if free and inside and last < at:
+                self.give_back(last, at)
+            elif free and last < at:
+                removed.append((last, at))
+            free, inside, last = free + free_step, inside + inside_step, at
         return removed
 
 

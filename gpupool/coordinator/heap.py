@@ -38,11 +38,11 @@ class _Arena:
         # Not the last page if it is only partly used: all of it would be resident.
         linux.prefer_huge_pages(address + self.untouched, size - size % HUGE_PAGE)
         self.dropped = Area(0)
-        self.reach = 0  # the end of what has been taken or dropped since the last sweep
+        self.recent: list[tuple[int, int]] = []  # dropped since the last sweep
 
-    def shrink(self, beyond: int = 0) -> int:
-        """Give back the gaps from this offset on. Returns their size."""
-        spans = self.dropped.cut(beyond)
+    def shrink(self, everything: bool) -> int:
+        """Give back the gaps, or those that are not recent. Returns their size."""
+        spans, self.recent = self.dropped.narrow_to([] if everything else self.recent), []
         for first, end in spans:
             self.give_back(first, end)
         return sum(end - first for first, end in spans)
@@ -102,8 +102,7 @@ class Heap:
         with self._lock:
             self._read_inbox()
             for arena in list(self._idle):
-                self._shrink(arena, 0 if everything else arena.reach)
-                arena.reach = 0
+                self._shrink(arena, everything)
 
     def close(self) -> None:
         self._limit, self._on_dropped = 0, int
@@ -114,15 +113,18 @@ class Heap:
             self._read_inbox()
             for idle in self._idle:
                 if region := idle.dropped.take(size):
-                    idle.reach = max(idle.reach, region.start + size)
                     self._idle_bytes -= size
                     if not idle.dropped.gaps:
                         del self._idle[idle]
+                        idle.recent.clear()
                     return idle, region.start
             self._keep(self._idle_bytes - size)
             arena = self._newest()
             if arena is None or arena.untouched + size > arena.end:
-                arena = _Arena(max(size, min(_ARENA, self._limit)))
+                try:
+                    arena = _Arena(max(size, min(_ARENA, self._limit)))
+                except OSError:  # `ulimit -v` counts addresses
+                    arena = _Arena(size)
                 self._newest = weakref.ref(arena)
             arena.untouched += size
             return arena, arena.untouched - size
@@ -147,16 +149,16 @@ class Heap:
         while self._inbox:
             arena, first, end = self._inbox.popleft()
             arena.dropped.give_back(first, end)
-            arena.reach = max(arena.reach, end)
+            arena.recent.append((first, end))
             self._idle[arena] = None
             self._idle_bytes += end - first
         self._keep(self._limit)
 
     def _keep(self, nbytes: int) -> None:
         while self._idle and self._idle_bytes > nbytes:
-            self._shrink(next(iter(self._idle)), 0)
+            self._shrink(next(iter(self._idle)), everything=True)
 
-    def _shrink(self, arena: _Arena, beyond: int) -> None:
-        self._idle_bytes -= arena.shrink(beyond)
+    def _shrink(self, arena: _Arena, everything: bool) -> None:
+        self._idle_bytes -= arena.shrink(everything)
         if not arena.dropped.gaps:
             del self._idle[arena]

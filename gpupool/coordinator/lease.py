@@ -7,17 +7,25 @@ A small call would otherwise change threads six times, which takes longer than t
 
 Only a brief call that ends plainly is seen through here. Whatever else happens wakes the
 coordinator, which ends the lease and takes the call over as a chunk that it might have sent itself.
-Ctrl-C may land on any line, so `chunk` alone says whether there is one.
+
+The holder may meet Ctrl-C on any line, or a signal handler that waits for the pool. So the
+coordinator never waits for it, and its only two steps that matter, sending the work and taking the
+answer, are indivisible. Whatever else it does after the lease has ended is harmless.
 """
 
 from __future__ import annotations
 
+import ctypes
+import dataclasses
+import itertools
 import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
+from gpupool import linux
 from gpupool.coordinator import staging
 from gpupool.coordinator.area import Region
 from gpupool.coordinator.heap import Heap
@@ -29,8 +37,9 @@ from gpupool.transport.copying import Threads
 from gpupool.transport.messages import EXPRESS_BYTES, decode
 
 _BRIEF_SECONDS = 0.001
-_SEND = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-_PEEK = int(socket.MSG_DONTWAIT | socket.MSG_PEEK)
+_PATIENCE_SECONDS = 2 * _BRIEF_SECONDS
+_PEEK = int(socket.MSG_PEEK)
+_SCRAP = ctypes.create_string_buffer(1)
 
 
 class Lender(Protocol):
@@ -45,78 +54,90 @@ class Lender(Protocol):
 
 class Lease:
     def __init__(self, lender: Lender, link: Link, inputs: Region, results: Region) -> None:
-        self._lender, self._link, self.regions = lender, link, (inputs, results)
-        self._lock = threading.Lock()
+        self._lender, self.link, self.regions = lender, link, (inputs, results)
+        self._cargo = staging.Cargo(link, inputs, results)
+        self.holder = threading.Lock()
         self._open = True
         self._chunk: Chunk | None = None
-        self._express, child = link.express, link.child
-        self._answered = [(self._express.fileno(), select.POLLIN)]
+        self._steps: list[int] = []  # what sending its work and taking its answer returned
+        self._express, self._fd, child = link.express, link.express.fileno(), link.child
+        self._send, self._receive = linux.indivisible_socket_calls()
+        self._answered = [(self._fd, select.POLLIN)]
         self._news = select.poll()
-        for source in (self._express, child.stdout, child.stderr, child.control):
+        for source in (self._fd, child.stdout, child.stderr, child.control):
             self._news.register(source, select.POLLIN)
 
     def send(self, row: Row) -> bool:
         """Send a row now. False if it must go to the coordinator."""
-        if self._lock.locked():  # perhaps by the very thread that a signal handler has interrupted
+        if self.holder.locked():
             return False
-        with self._lock:
-            lender, link, start = self._lender, self._link, time.monotonic()
-            if self._chunk or not self._open:
+        with self.holder:
+            lender, link, start = self._lender, self.link, time.monotonic()
+            if not self._open or self._under_way():
                 return False
             chunk = lender.scheduler.lone_chunk(link.index, row, *self.regions)
-            if (
-                not chunk
-                or chunk.estimate > _BRIEF_SECONDS
-                or not staging.needs_nothing(chunk, link)
-            ):
+            if not (chunk and chunk.estimate < _BRIEF_SECONDS and staging.is_known(chunk, link)):
                 return False
-            chunk.payload = staging.Cargo(link, chunk)
-            message = staging.write(chunk, [row], [row.parcel], lender.threads, express=True)
-            if len(message) > EXPRESS_BYTES or not row.job.sink.claim(row):
+            chunk.payload = self._cargo
+            work = staging.write(chunk, [row], [row.parcel], lender.threads, express=True)
+            if len(work) > EXPRESS_BYTES or not row.job.sink.claim(row):
                 return False
-            send = self._express.send
-            try:
-                self._chunk = chunk
-                send(message, _SEND)  # Python handles no signal between these two lines
-            except OSError:
-                self._chunk = None
-                return False
-            lender.record.copied(chunk, True, start, time.monotonic())
-            return True
+            self._steps, self._chunk = [], chunk
+            self._step(self._send, work, len(work))
+            if sent := self._under_way() is not None:
+                lender.record.copied(chunk, True, start, time.monotonic())
+            return sent
 
     def attend(self, row: Row) -> None:
         """Wait a moment for a row's answer, and deliver it."""
-        if self._lock.locked():
+        if self.holder.locked():
             return
-        with self._lock:
-            if not (self._open and self._chunk and self._chunk.rows[0] is row):
+        with self.holder:
+            if not (self._open and (chunk := self._under_way()) and chunk.rows[0] is row):
                 return
-            poll, deadline = self._lender.poll, time.monotonic() + _BRIEF_SECONDS
+            deadline = time.monotonic() + _PATIENCE_SECONDS
             try:
-                poll.modify(self._express, 0)  # so that the answer does not wake the coordinator
+                self._wake_coordinator_on(0)
                 while not (news := self._news.poll(0)):
                     if not self._open or time.monotonic() > deadline:
                         return
                 # What the task has printed must be forwarded before its result.
-                if news == self._answered:
-                    self._deliver(self._chunk)
+                if news == self._answered and self._open:
+                    self._deliver(chunk, row)
             finally:
-                poll.modify(self._express, select.EPOLLIN)
-
-    def _deliver(self, chunk: Chunk) -> None:
-        lender, start = self._lender, time.monotonic()
-        answer = decode(self._express.recv(EXPRESS_BYTES, _PEEK))
-        delivery = Deliver(chunk, [*chunk.rows], 0, answer, ())
-        if answer.chunk == chunk.id and answer.answered and staging.delivers_quickly(delivery):
-            staging.deliver(delivery, lender.heap, lender.threads)
-            self._chunk = None
-            self._express.recv(1)  # if this is not reached, the coordinator ignores the answer
-            lender.record.answered(chunk, answer)
-            lender.record.copied(chunk, False, start, time.monotonic())
+                self._wake_coordinator_on(select.EPOLLIN)
 
     def end(self) -> Chunk | None:
         """For the coordinator's thread. Gives the chunk that is still under way."""
         self._open = False
-        with self._lock:
-            self._lender.poll.modify(self._express, select.EPOLLIN)
-            return self._chunk
+        self._wake_coordinator_on(select.EPOLLIN)
+        chunk = self._under_way()
+        return chunk and dataclasses.replace(chunk, rows=[*chunk.rows])  # the holder's stays whole
+
+    def _under_way(self) -> Chunk | None:
+        return self._chunk if len(self._steps) == 1 and self._steps[0] > 0 else None
+
+    def _step(self, call: Callable[..., int], data: object, size: int) -> None:
+        """Make a system call and note its result, if the lease is open. Nothing comes between."""
+        result = itertools.starmap(call, [(self._fd, data, size, 0)])
+        _ = self._open and self._steps.extend(result)  # type: ignore[func-returns-value]
+
+    def _deliver(self, chunk: Chunk, row: Row) -> None:
+        lender, start = self._lender, time.monotonic()
+        try:
+            answer = decode(self._express.recv(EXPRESS_BYTES, _PEEK))
+        except OSError:  # the coordinator has taken it
+            return
+        delivery = Deliver(chunk, [row], 0, answer, ())
+        if self._open and staging.delivers_quickly(delivery):
+            staging.deliver(delivery, lender.heap, lender.threads)
+            self._step(self._receive, _SCRAP, 1)
+            if not self._under_way():
+                lender.record.answered(chunk, answer)
+                lender.record.copied(chunk, False, start, time.monotonic())
+
+    def _wake_coordinator_on(self, events: int) -> None:
+        try:  # noqa: SIM105 (suppress would cost as much as the call)
+            self._lender.poll.modify(self._express, events)
+        except (OSError, ValueError):  # the worker has gone, or the pool
+            pass

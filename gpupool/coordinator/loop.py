@@ -1,21 +1,24 @@
-"""The coordinator's thread. It alone touches the sockets and the scheduler; others post to it.
+"""The coordinator's thread. It alone changes the scheduler; others post to it.
 
     caller --post--> inbox --> scheduler --actions--> copy threads, workers, sinks
                        ^                                   |        |
                        '------------- post ----------------'     ZeroMQ
 
-It runs no user code, and Ctrl-C never lands in it, so its state is always whole.
+It runs no user code, and Ctrl-C never lands in it, so its state is always whole. While it
+sleeps, it may lend a worker to the callers: see lease.py.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import select
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,6 +60,7 @@ _LONGEST_TICK = 0.1  # a longer gap means that the caller was suspended
 _QUIET_SECONDS = 1.0
 _SWEEP_SECONDS = 0.5
 _JOIN_SECONDS = 2.0
+_TERMINATE_SECONDS = 15.0  # longer than all the deadlines of a shutdown together
 _NOTABLE_BYTES = 16 << 10
 _COPY_THREADS = 16
 
@@ -162,8 +166,9 @@ class Coordinator(Dispatcher):
         self.post(int)
 
     def join(self) -> None:
-        self.finished.wait()
-        self._thread.join()
+        # A signal handler that terminates the pool may hold a lock that the coordinator needs.
+        if self.finished.wait(_TERMINATE_SECONDS if self._terminating else None):
+            self._thread.join()
 
     # For the coordinator's thread
 
@@ -231,6 +236,8 @@ class Coordinator(Dispatcher):
             now = time.monotonic()
             if now - ticked >= _TICK:
                 self._dispatch(self.poll.poll(0))
+                for link in self.supervisor.links.values():  # a holder may have left it muted
+                    self.receive_express(link)
                 self.scheduler.ticked(now)
                 self.record.tick(now)
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held
@@ -269,12 +276,18 @@ class Coordinator(Dispatcher):
             self._lease = Lease(self, self.supervisor.link(terms[0]), *terms[1:])
 
     def _end_lease(self) -> None:
-        if lease := self._lease:
-            self._lease, chunk = None, lease.end()
-            self.scheduler.lease_ended(lease.regions, chunk, time.monotonic())
-            if chunk:
-                self._lone_at = time.monotonic()
-                self.budget.change(unfinished=chunk.rows[0].held)
+        lease, self._lease = self._lease, None
+        if lease and (chunk := lease.end()):
+            self._lone_at = time.monotonic()
+            self.scheduler.chunk_adopted(chunk, self._lone_at)
+            self.budget.change(unfinished=chunk.rows[0].held)
+        elif lease:
+            key = self.scheduler.lease_ended(lease.link.index, *lease.regions)
+            free = functools.partial(self.scheduler.inputs_freed, lease.link.index, key)
+            if lease.holder.locked():  # it may still be copying a row in
+                weakref.finalize(lease, self.post, free).atexit = False
+            else:
+                free()
 
     def _dispatch(self, events: list[tuple[int, int]]) -> None:
         # Handlers are looked up first, since one may close a descriptor and open its namesake.
@@ -295,9 +308,7 @@ class Coordinator(Dispatcher):
     def _handle(self, link: Link, message: Any, frames: list[bytes]) -> None:
         if type(message) is Answer:
             chunks = self.scheduler.workers[link.index].chunks
-            chunk = next((chunk for chunk in chunks if chunk.id == message.chunk), None)
-            if chunk is None:  # Ctrl-C stopped a lease's holder from taking what it had read
-                return
+            chunk = next(chunk for chunk in chunks if chunk.id == message.chunk)
             chunk.payload.kept = message.kept
             self.record.answered(chunk, message)
             self.scheduler.chunk_answered(chunk, message, frames, time.monotonic())
@@ -350,7 +361,8 @@ class Coordinator(Dispatcher):
 
     def _begin_staging(self, chunk: Chunk) -> None:
         try:
-            chunk.payload = staging.Cargo(self.supervisor.link(chunk.worker), chunk)
+            link = self.supervisor.link(chunk.worker)
+            chunk.payload = staging.Cargo(link, chunk.inputs, chunk.results)
         except OSError as error:
             self.scheduler.chunk_staged(chunk, dict.fromkeys(chunk.rows, error))
             return

@@ -184,6 +184,7 @@ class Chunk:
     worker: int
     job: Job
     rows: list[Row]
+    count: int  # of rows, a bundle's included
     inputs: Region
     results: Region
     estimate: float  # seconds; infinite until the task has been timed on this worker
@@ -196,10 +197,6 @@ class Chunk:
     deliveries: int = 0
     aborted: dict[Row, float] = field(default_factory=dict)  # and when
     payload: Any = None  # the coordinator's own
-
-    @property
-    def count(self) -> int:
-        return self.rows[0].count + len(self.rows) - 1 if self.rows else 0
 
     def unbundle(self) -> None:
         """Its rows are about to go different ways."""

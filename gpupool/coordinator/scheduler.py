@@ -7,6 +7,7 @@ backlog --Stage--> staging --Send--> worker --answer--> Deliver --> sink
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import signal
@@ -17,6 +18,7 @@ from gpupool.coordinator.area import PAGE, Area, Region
 from gpupool.coordinator.backlog import Backlog, Place
 from gpupool.coordinator.model import (
     Action,
+    Bundle,
     Chunk,
     Deliver,
     Discard,
@@ -98,6 +100,7 @@ class Scheduler:
                 if row.chunk is chunk:
                     self._end(Discard(row) if error is None else Fail(row, error))
             chunk.rows = [row for row in chunk.rows if row not in rejected]
+            chunk.count = len(chunk.rows)
         if chunk.closed:
             chunk.inputs.free()
             self._release(chunk)
@@ -116,6 +119,7 @@ class Scheduler:
             self._requeue([row for row in returned if row.chunk is chunk])
             worker.taken -= len(returned)
             del chunk.rows[answer.limit :]
+            chunk.count = answer.limit
         first, rows = chunk.answered, chunk.rows[chunk.answered : answer.answered]
         chunk.answered, count = answer.answered, answer.answered - first
         if count:
@@ -253,13 +257,16 @@ class Scheduler:
         if row.nbytes > inputs.size or pace.room(1, row.nbytes) > results.size:
             return None
         estimate = pace.seconds(1, row.nbytes)
-        return Chunk(next(self._ids), index, job, [row], inputs, results, estimate, False, False)
+        return Chunk(next(self._ids), index, job, [row], 1, inputs, results, estimate, False, False)
 
-    def lease_ended(self, regions: tuple[Region, Region], chunk: Chunk | None, now: float) -> None:
-        if chunk is None:
-            for region in regions:
-                region.free()
-            return
+    def lease_ended(self, index: int, inputs: Region, results: Region) -> int:
+        """With no chunk under way. Gives the key with which `inputs_freed` is to follow."""
+        results.free()
+        self.workers[index].kept[key := next(self._ids)] = inputs
+        return key
+
+    def chunk_adopted(self, chunk: Chunk, now: float) -> None:
+        """A lease has ended with this chunk under way."""
         (row,), worker = chunk.rows, self.workers[chunk.worker]
         row.added, row.chunk, worker.since = True, chunk, now
         chunk.staged = chunk.sent = True
@@ -331,7 +338,9 @@ class Scheduler:
         estimate = pace.seconds(count, nbytes) if pace else math.inf
         # A straggler's chunk may be backed up, and must then not write into the caller's memory.
         direct = job.direct and (worker.gpu or not self._mixed)
-        chunk = Chunk(next(self._ids), worker.index, job, rows, *regions, estimate, direct, careful)
+        chunk = Chunk(
+            next(self._ids), worker.index, job, rows, count, *regions, estimate, direct, careful
+        )
         for row in rows:
             row.chunk = chunk
         worker.chunks.append(chunk)
@@ -417,10 +426,16 @@ class Scheduler:
         self._actions.append(action)
 
     def _end(self, action: Fail | Discard) -> None:
-        for row in action.row.singles():
-            row.ended, row.chunk = True, None
-            self.unfinished -= row.added
-            self._actions.append(action if row is action.row else action._replace(row=row))
+        if type(action.row) is Bundle:
+            for row in action.row.singles():
+                # Each error is to be marked with its own row.
+                self._end(
+                    Fail(row, copy.copy(action.why)) if type(action) is Fail else Discard(row)
+                )
+            return
+        action.row.ended, action.row.chunk = True, None
+        self.unfinished -= action.row.added
+        self._actions.append(action)
 
     def _close(self, chunk: Chunk, kept: bool = False) -> None:
         worker = self.workers[chunk.worker]

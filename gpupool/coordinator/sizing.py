@@ -43,6 +43,8 @@ def cut(
         return totals[count] + count > space or totals[count] + count * ROW_WEIGHT > weight
 
     count = bisect.bisect_left(range(len(sizes)), True, 1, key=is_full)
+    if len(sizes) == first.count < 1.25 * count and totals[-1] < 1.25 * totals[count]:
+        count = first.count  # the rest of the bundle is not worth a chunk of its own
     return count, totals[count]
 
 

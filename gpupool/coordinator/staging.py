@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.coordinator.area import Region
 from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import Bundle, Chunk, Deliver, Row
@@ -31,10 +32,10 @@ class Cargo:
     attached: Sequence[Segment | None] = ()  # alive until the chunk is over
     kept = False
 
-    def __init__(self, link: Link, chunk: Chunk) -> None:
+    def __init__(self, link: Link, inputs: Region, results: Region) -> None:
         segment, memory = link.staging, link.staging_memory
-        if not chunk.inputs.area:
-            segment = link.take_segment(chunk.inputs.size + chunk.results.size)
+        if not inputs.area:
+            segment = link.take_segment(inputs.size + results.size)
             memory = np.asarray(segment)
         assert segment is not None and memory is not None
         self.link, self.segment, self.memory = link, segment, memory
@@ -53,7 +54,7 @@ def stages_quickly(chunk: Chunk) -> bool:
     return all(link.holds(ref.segment_id) for ref in (*refs, *chunk.job.task.refs))
 
 
-def needs_nothing(chunk: Chunk, link: Link) -> bool:
+def is_known(chunk: Chunk, link: Link) -> bool:
     """Whether the worker already holds the task, and all that its first row refers to."""
     task, parcel = chunk.job.task, chunk.rows[0].parcel
     assert parcel is not None
@@ -100,7 +101,7 @@ def write(
             cargo.link.attach(cargo.attached)
 
     if large := inputs.size > QUICK_BYTES:
-        segment.touch(inputs.start, min(inputs.size + results.size, segment.size - inputs.start))
+        segment.touch(inputs.start, inputs.size)  # not the results' room, which is a guess
     writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
     manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
     runs: list[Run]

@@ -51,7 +51,9 @@ class TaskFuture(Future[T]):
     def result(self, timeout: float | None = None) -> T:
         self._check_process()
         try:
-            if timeout != 0 and (row := self._row):
+            # Ctrl-C in the middle of a delivery on this thread must leave no one else waiting.
+            others = self._done_callbacks or self._waiters or self._condition._waiters  # type: ignore[attr-defined]
+            if timeout != 0 and not others and (row := self._row):
                 self._coordinator.attend(row)
                 del row
             if self._state == "FINISHED" and self._exception is None:

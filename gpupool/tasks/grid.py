@@ -13,7 +13,7 @@ _LANDMARK = re.compile(r"kernel\s+void\s+(\w+)|[{};#]")
 
 
 def may_see_the_grid(source: str, name: str, options: Sequence[str]) -> bool:
-    code = _TEXT.sub(" ", re.sub(r"\\\r?\n", "", source))
+    code = _TEXT.sub(" ", re.sub(r"\r\n?", "\n", source).replace("\\\n", ""))
     flags = " ".join(options)
     if not _MAY_HIDE_BRACES.search(f"{code}\n#{flags}"):
         code = _without_other_kernels(code, name, Counter(re.findall(r"\w+", f"{code} {flags}")))

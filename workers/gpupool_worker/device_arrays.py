@@ -95,7 +95,7 @@ class DeviceArrays:
                 source = transfers.upload(flight, device.compute, host, waits)
                 transfers.duplicate(source, data, nbytes, waits)
             else:
-                transfers.write(flight, device.compute, data, host, timed=flight.limit == 1)
+                transfers.write(flight, device.compute, data, host)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.
         return kind(
             None,

@@ -47,12 +47,12 @@ class Flight:
         self.keep: list[Any] = []  # buffers and events that the device may still be using
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
-        self.first_marker: Any = None  # before the first row's kernels
+        self.computing_since: Any = None  # an event; the next one tracked ends a function's kernels
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._began = self.since
         self._entries: list[Run | Deferred] = []
         self._small: list[Parcel] = []
-        self._timed: list[tuple[str, Any, Any]] = []
+        self._timed: list[tuple[str, Any, Any, Any, Any]] = []  # lane; an event and its edge, twice
         self._clock: tuple[float, Any] | None = None  # when an event was queued, by the host
         self._reported_bytes = 0
         self._spans: list[Span] = []
@@ -61,9 +61,15 @@ class Flight:
         """Wait for this event before answering, and time it, from `first` if given."""
         self.keep.append(event)
         self.last_events[queue] = event
-        if lane and not self.work.express:  # reading the times would take as long as the work
-            self._clock = self._clock or (time.monotonic(), event)
-            self._timed.append((lane, first or event, event))
+        if self.work.express:  # reading the times would take as long as the work
+            return event
+        if since := self.computing_since:
+            self._timed.append(("compute", since, _END, event, _START))
+            self.computing_since = None
+        if lane:
+            self._timed.append((lane, first or event, _START, event, _END))
+        if self._timed and not self._clock:
+            self._clock = (time.monotonic(), event)
         return event
 
     def done(self) -> bool:
@@ -145,8 +151,8 @@ class Flight:
             with contextlib.suppress(cl.Error):  # an event that failed has no times
                 now, (host_time, event) = time.monotonic(), self._clock
                 zero = host_time - event.get_profiling_info(_QUEUED) * 1e-9
-                for lane, first, last in self._timed:
-                    start, end = first.get_profiling_info(_START), last.get_profiling_info(_END)
+                for lane, first, begins, last, ends in self._timed:
+                    start, end = first.get_profiling_info(begins), last.get_profiling_info(ends)
                     start, end = max(zero + start * 1e-9, self._began), min(zero + end * 1e-9, now)
                     if start < end:  # drivers give some commands, such as markers, wild times
                         self._spans.append((lane, start, end))
@@ -154,5 +160,5 @@ class Flight:
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []
         self.keep, self.last_events, self.previous_row = [], {}, []
-        self.first_marker = None
+        self.computing_since = None
         return inputs

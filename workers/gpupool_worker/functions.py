@@ -113,17 +113,16 @@ class Functions:
         if on_device:
             # Behind another row's kernel, even a short call may have to wait.
             page[PHASE] = Phase.UPLOAD if page[ROW] >= 0 else _RUN
+            before = flight.last_events.get(compute)
             args, kwargs = self._arrays.place_call(flight, args, kwargs)
-            if not (flight.first_marker or flight.work.express):
-                flight.first_marker = cl.enqueue_marker(compute)
+            # A marker costs as much as a launch, so transfers stand in for markers where they can.
+            if (upload := flight.last_events.get(compute)) is before:
+                upload = flight.track(compute, cl.enqueue_marker(compute))
+            flight.computing_since = upload
         began = time.monotonic()
         value = self._unlocked(function, args, kwargs, False)
         self.brief = name if time.monotonic() - began < _BRIEF_SECONDS else None
         self._unmarked = on_device or self._device.queue_seen
-        # A marker costs as much as a launch, so a chunk's rows are timed together.
-        if flight.first_marker and flight.begun >= flight.limit:
-            flight.track(compute, cl.enqueue_marker(compute), "compute", flight.first_marker)
-            self._unmarked = False
         return value
 
     def _unlocked(

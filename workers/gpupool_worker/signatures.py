@@ -72,7 +72,9 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
         if entry:
             cache.write(entry, json.dumps(declared).encode())
     prober = _Prober(device, source, options)
-    parameters = [Parameter(*fields, dtype=None, lanes=1, size=0) for fields in declared]
+    parameters = [
+        Parameter(key, space, const, kind, None, 1, 0) for key, space, const, kind in declared
+    ]
     return Compiled(name, handle, list(map(prober.resolve, parameters)))
 
 

@@ -156,8 +156,8 @@ class Transfers:
         """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
         if after and self.overlaps and host.nbytes >= SMALL:
             self.read(flight, self._download, buffer, host, True, offset, [after])
-        else:  # reading a transfer's times takes as long as queueing it
-            self.read(flight, self.compute, buffer, host, flight.limit == 1, offset)
+        else:
+            self.read(flight, self.compute, buffer, host, True, offset)
 
     def synchronize(self, flight: Flight, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""
