@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from gpupool.devices.info import DeviceInfo
+
+E = TypeVar("E", bound=BaseException)
 
 
 class GpuPoolError(Exception):
@@ -88,6 +91,14 @@ def too_large(task: str, nbytes: int, limit: int) -> DeviceError:
         f"{limit:,} bytes. Split the work with pool.map_blocks.",
         code=-61,  # CL_INVALID_BUFFER_SIZE
     )
+
+
+def duplicate(error: E) -> E:
+    """A copy that another row can have, and add its own notes to."""
+    twin = copy.copy(error).with_traceback(error.__traceback__)
+    # Once Dask has set tblib up, a copy shares even its attributes' dict.
+    twin.__dict__ = vars(error) | {"__notes__": [*getattr(error, "__notes__", ())]}
+    return twin
 
 
 def locate(error: BaseException, index: int | None, device: DeviceInfo | None) -> BaseException:

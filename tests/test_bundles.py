@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from tblib import pickling_support
 
 import gpupool
 from gpupool.coordinator import staging
@@ -133,6 +134,7 @@ def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch
     def no_memory(*args):
         raise MemoryError
 
+    pickling_support.install(MemoryError)  # as importing Dask does
     with gpupool.Pool([cpu]) as pool:
         pool.map(abs, range(ROWS))
         monkeypatch.setattr(staging, "write", no_memory)

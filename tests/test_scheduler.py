@@ -356,6 +356,15 @@ TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(max_examples=200, stateful_step_count=50)
 
 
+def test_a_gpu_and_a_faster_cpu_do_not_leave_a_row_to_each_other():
+    world = World("ab")
+    job = world.job(Kind.KERNEL)
+    for worker, seconds in [(0, 9e-6), (1, 1e-6)] * 2:
+        job.timed(worker, 1, 100 * KIB, seconds, 100)
+    world.add(job, 1, 100 * KIB)
+    assert [chunk.worker for chunk in world.staging] == [0]
+
+
 def timed_job(world, **terms):
     """A job that every worker knows to be quick, so that its rows travel together."""
     job = world.job(**terms)

@@ -70,7 +70,7 @@ def added_cpu(bench):
         for work, task in ((job, tasks.KERNEL), (heavier, tasks.DAMPED)):
             for pool in pools.values():
                 pool.run_everywhere(task, np.ones(64, np.float32))
-            bench.race(work, {who: in_blocks(pool, task) for who, pool in pools.items()}, passes=9)
+            bench.race(work, {who: in_blocks(pool, task) for who, pool in pools.items()}, passes=15)
 
 
 def out_of_core(bench):

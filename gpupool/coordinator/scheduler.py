@@ -7,7 +7,6 @@ backlog --Stage--> staging --Send--> worker --answer--> Deliver --> sink
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 import signal
@@ -18,7 +17,6 @@ from gpupool.coordinator.area import PAGE, Area, Region
 from gpupool.coordinator.backlog import Backlog, Place
 from gpupool.coordinator.model import (
     Action,
-    Bundle,
     Chunk,
     Deliver,
     Discard,
@@ -34,7 +32,7 @@ from gpupool.coordinator.model import (
     Stage,
 )
 from gpupool.coordinator.worker import HORIZON, State, Worker
-from gpupool.errors import NoDeviceError
+from gpupool.errors import NoDeviceError, duplicate
 from gpupool.transport.messages import Answer
 from gpupool.transport.tables import round_up
 
@@ -77,7 +75,8 @@ class Scheduler:
                 self._backlog.append(place, job, group)
             else:
                 for row in group:
-                    self._end(Fail(row, place, job.home.worker if job.home else None))
+                    why = place if isinstance(place, Loss) else duplicate(place)
+                    self._end(Fail(row, why, job.home.worker if job.home else None))
 
     def rows_cancelled(self, rows: Iterable[Row], abort: bool, now: float) -> None:
         for row in [part for whole in rows for part in (whole, *whole.parts)]:
@@ -426,16 +425,13 @@ class Scheduler:
         self._actions.append(action)
 
     def _end(self, action: Fail | Discard) -> None:
-        if type(action.row) is Bundle:
-            for row in action.row.singles():
-                # Each error is to be marked with its own row.
-                self._end(
-                    Fail(row, copy.copy(action.why)) if type(action) is Fail else Discard(row)
-                )
-            return
-        action.row.ended, action.row.chunk = True, None
-        self.unfinished -= action.row.added
-        self._actions.append(action)
+        for row in action.row.singles():
+            row.ended, row.chunk = True, None
+            self.unfinished -= row.added
+            own = action._replace(row=row)
+            if row is not action.row and isinstance(own, Fail) and not isinstance(own.why, Loss):
+                own = own._replace(why=duplicate(own.why))  # each is marked with its own row
+            self._actions.append(own)
 
     def _close(self, chunk: Chunk, kept: bool = False) -> None:
         worker = self.workers[chunk.worker]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from gpupool.coordinator.area import Region
 from gpupool.coordinator.heap import Heap
 from gpupool.coordinator.link import Link
 from gpupool.coordinator.model import Bundle, Chunk, Deliver, Row
-from gpupool.errors import locate
+from gpupool.errors import duplicate, locate
 from gpupool.transport.copying import Threads, copy_all
 from gpupool.transport.failures import unpack_failure
 from gpupool.transport.messages import Work, encode
@@ -81,7 +80,7 @@ def stage(chunk: Chunk, threads: Threads) -> dict[Row, BaseException | None]:
             chunk.payload.message = write(chunk, rows, parcels, threads)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
-        rejected |= {row: copy.copy(error).with_traceback(error.__traceback__) for row in rows}
+        rejected |= {row: duplicate(error) for row in rows}
     return rejected
 
 
@@ -168,7 +167,8 @@ def _read(
                 if type(column) is Stack:
                     columns[at] = column.arrays() if sink.borrows else heap.take(column, threads)
         except (MemoryError, OSError) as error:
-            errors |= {len(values) + row: copy.copy(error) for row in range(len(skeletons))}
+            error.with_traceback(None)
+            errors |= {len(values) + row: duplicate(error) for row in range(len(skeletons))}
             values += [None] * len(skeletons)
             continue
         if skeletons[0] == BARE:

@@ -26,9 +26,11 @@ def too_slow(
             each = theirs.seconds(1, nbytes)
             stuck = other.chunks and other.overdue(now)
             sooner = other.load + each * group.count < 2 * (worker.load + mine)
-            # While a GPU waits for the copies, a CPU device would only take cores from them.
-            starves = other.gpu and not worker.gpu and each * COPY_RATE < nbytes
-            needless = starves or (2 * each < mine and sooner)
+            needless = 2 * each < mine and sooner
+            # While a GPU waits for the copies, a CPU device would only take cores from them. Both
+            # must see it so, or each would leave the rows to the other.
+            if other.gpu != worker.gpu and (each if other.gpu else mine) * COPY_RATE < nbytes:
+                needless = other.gpu
             if needless and not stuck and other.may_take(place, workers):
                 return True
     return False

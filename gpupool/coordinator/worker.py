@@ -57,7 +57,8 @@ class Worker:
         if self.chunks[-1].careful or self.overdue(now):
             return False
         if row.each < SMALL:  # few chunks at a time, so that small rows gather into large ones
-            return len(self.chunks) < 3 + bool(row.reach) and self.load < HORIZON
+            begun = self.chunks[0].sent  # staging more would keep the GIL from sending the first
+            return begun and len(self.chunks) < 3 + bool(row.reach) and self.load < HORIZON
         # A few copies, each on several threads, keep the device fed more evenly than many.
         if sum(not chunk.staged for chunk in self.chunks) > depth // 3:
             return False
