@@ -43,14 +43,15 @@ class _Blocks:
             if self._assembly:
                 self._assembly.check_apart_from([*job.task.refs, *unsplit.leaves])
                 job = job._replace(direct=self._assembly.direct)
-            # What a file gives is in ordinary memory first, and then in the staging area too.
-            return job, parcel.nbytes * (1 if split.in_memory else 2), parcel.reach
+            return job, parcel.nbytes, parcel.reach
 
         for index in range(split.count):
             start, stop = split.given(index)
             job, nbytes, reach = measure(stop - start, start >= 0 and stop <= split.length)
-            row = Row(job, None, nbytes, index)
-            row.reach = reach
+            # What a file gives is in ordinary memory first, and then in the staging area too.
+            private = 0 if split.in_memory else nbytes
+            row = Row(job, None, nbytes + private, index)
+            row.reach, row.private = reach, private
             yield row
 
     def _pack(self, arguments: Sequence[Any]) -> Parcel:

@@ -101,6 +101,7 @@ class Row:
     answered = False  # a worker ran it
     unwanted = False
     reach = 0  # bytes of shared arrays, which need device memory but no staging
+    private = 0  # of its bytes, those that its source holds outside the staging area
     result_bytes = 0
     attempts = 0  # the losses charged to it
     avoid: tuple[int, ...] = ()  # the devices where that happened

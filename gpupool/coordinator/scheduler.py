@@ -328,7 +328,7 @@ class Scheduler:
         if most <= 0:
             return False
         count, nbytes = sizing.cut(worker, place, group, pace, most)
-        regions = self._reserve(worker, nbytes, sizing.room(worker, pace, count, nbytes))
+        regions = self._reserve(worker, nbytes, sizing.room(worker, pace, first, count, nbytes))
         if regions is None:
             return False
 

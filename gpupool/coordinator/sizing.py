@@ -61,7 +61,7 @@ def _sizes(first: Row, others: Iterable[Row], space: int) -> list[int]:
     return sizes
 
 
-def room(worker: Worker, pace: Pace | None, count: int, nbytes: int) -> int:
+def room(worker: Worker, pace: Pace | None, first: Row, count: int, nbytes: int) -> int:
     if pace:
         return pace.room(count, nbytes)
-    return max(nbytes, min(FIRST_ROOM, worker.area.size // 4))
+    return max(nbytes - first.private, min(FIRST_ROOM, worker.area.size // 4))

@@ -100,7 +100,8 @@ def write(
             cargo.link.attach(cargo.attached)
 
     if large := inputs.size > QUICK_BYTES:
-        segment.touch(inputs.start, inputs.size)  # not the results' room, which is a guess
+        # Not the results' room, which is a guess.
+        segment.touch(inputs.start, inputs.size - sum(row.private for row in rows))
     writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
     manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
     runs: list[Run]
