@@ -7,7 +7,7 @@ import multiprocessing
 import numpy as np
 
 import gpupool
-from benchmarks import kernels, names, plain, tasks
+from benchmarks import kernels, names, peers, plain, tasks
 from benchmarks.bench import each, warm_up
 from benchmarks.jobs import KIB, equal_to
 from gpupool.devices.selection import for_pool
@@ -51,13 +51,17 @@ def startup(bench):
 
 
 def round_trip(bench):
-    """One small call, there and back. The other pools' times are in `pools`."""
+    """One small call, there and back. joblib's and Dask's times are in `pools`."""
     job = one_call_job(bench)
     for kind, task in tasks.AFFINE.items():
-        with bench.attempt(kind):
+        with bench.attempt(kind), peers.Multiprocessing(bench.place) as peer:
             warm_up(bench.pool, task)
-            call = each(lambda x, task=task: bench.pool.submit(task, x).result())
-            bench.time(job, f"gpupool {kind}", call, budget=0.7)
+            runs = {f"gpupool {kind}": each(lambda x, f=task: bench.pool.submit(f, x).result())}
+            if task is tasks.KERNEL and bench.peers:  # in turns: waking a core varies a great deal
+                peer.resize(1)
+                affine = functools.partial(plain.affine, bench.place)
+                runs[peer.name] = functools.partial(peer.one_by_one, affine)
+            bench.race(job, runs, budget=1.5)
     bench.time(job, names.PLAIN, bench.pyopencl())
 
 

@@ -56,11 +56,9 @@ def other_pools(bench):
     affine = functools.partial(plain.affine, bench.place)
     entries = [(job, "map", affine) for job in kernel_jobs(bench)]
     entries += [(job, "map", kernels.affine) for job in numpy_jobs(bench)]
-    calls = one_call_job(bench)
+    calls = [(one_call_job(bench).first(32), "one_by_one", affine)]  # of some 10 ms each
     for kind in peers.PROCESS_POOLS:
-        # The other two take some 10 ms a call.
-        job = calls if kind is peers.Multiprocessing else calls.first(32)
-        peers.time_at_best(bench, kind, [*entries, (job, "one_by_one", affine)])
+        peers.time_at_best(bench, kind, entries + calls * (kind is not peers.Multiprocessing))
 
 
 def _time_map(bench, job, kind):

@@ -129,7 +129,7 @@ class Writer:
         return runs
 
     def write_columns(
-        self, form: list[Any], leaves: Iterable[Any], align: int, copy: Copier, native: bool
+        self, form: list[Any], leaves: Iterable[Any], align: int, copy: Copier, native: bool = False
     ) -> list[Any]:
         """Copy in rows of this form, whose leaves are given by column. Gives their description."""
         columns: list[Any] = []

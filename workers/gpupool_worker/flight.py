@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import time
 import weakref
@@ -21,6 +22,7 @@ from gpupool.transport.tables import SMALL, Copier, Run, Writer, joined
 from gpupool_worker.faults import translate
 
 _QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
+_DTYPE = operator.attrgetter("dtype")
 _STATUS = operator.attrgetter("command_execution_status")
 _RESULT_ALIGN = 64
 _NO_RESULT = Parcel.of(BARE, (None,))
@@ -51,7 +53,7 @@ class Flight:
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._began = self.since
         self._entries: list[Run | Deferred] = []
-        self._small: list[Parcel] = []
+        self._small: list[Any] = []  # parcels and bare arrays, to be written together
         self._timed: list[tuple[str, Any, Any, Any, Any]] = []  # lane; an event and its edge, twice
         self._clock: tuple[float, Any] | None = None  # when an event was queued, by the host
         self._reported_bytes = 0
@@ -84,7 +86,7 @@ class Flight:
 
     def add_small(self, array: Array) -> None:
         """`add`, made quick for the commonest result."""
-        self._small.append(Parcel(BARE, (array.copy(),), [BARE, array.dtype], array.nbytes))
+        self._small.append(array.copy())
 
     def add_entries(self, entries: Sequence[Run | Deferred]) -> None:
         if self._small:
@@ -103,7 +105,8 @@ class Flight:
         """The settled rows that have not been answered, and the frames that go with them."""
         count = self.settled - self.answered
         written = sum([1 if isinstance(e, Deferred) else len(e[0]) for e in self._entries])
-        self._write_small(max(count - written, 0))
+        if count > written:
+            self._write_small(count - written)
         runs: list[Run] = []
         taken = 0
         while count > 0:
@@ -133,9 +136,16 @@ class Flight:
         return [memories[which] if which in used else b"" for which in range(1, len(memories))]
 
     def _write_small(self, count: int) -> None:
-        if count:
-            self._entries += self.writer.write(self._small[:count], _RESULT_ALIGN, copy_all)
-            del self._small[:count]
+        writer = self.writer
+        for kind, group in itertools.groupby(self._small[:count], type):
+            if kind is Parcel:
+                self._entries += writer.write(group, _RESULT_ALIGN, copy_all)
+                continue
+            for dtype, alike in itertools.groupby(group, _DTYPE):
+                arrays = list(alike)
+                columns = writer.write_columns([BARE, dtype], [arrays], _RESULT_ALIGN, copy_all)
+                self._entries.append(([BARE] * len(arrays), columns))
+        del self._small[:count]
 
     def _resolve(self, deferred: Deferred) -> Run:
         try:

@@ -65,7 +65,8 @@ class Functions:
             try:
                 args, kwargs = (leaves, {}) if skeleton == TUPLE else unpack_call(skeleton, leaves)
                 value = call(flight, task, args, kwargs)
-                page[PHASE], before = _PICKLE, flight.last_events.get(compute)
+                page[PHASE] = _PICKLE
+                before = self._unmarked and flight.last_events.get(compute)
                 if block and block.targets:
                     value = self._arrays.store(flight, block, value, self._residents)
                 add(flight, value)
