@@ -70,6 +70,7 @@ THRESHOLDS = sorted(
         task._INLINE_BYTES,
         transfers._PINNED_BYTES,
         heap._SMALLEST,
+        heap._SMALLEST_SNAPSHOT,
         heap.HUGE_PAGE,
         copying._PIECE,
         2 * copying._PIECE,

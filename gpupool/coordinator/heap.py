@@ -23,7 +23,8 @@ from gpupool.transport.copying import Threads
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import Stack, round_up
 
-_SMALLEST = 1 << 20  # the C library serves smaller requests well
+_SMALLEST = 1 << 20  # smaller results own their memory, as any array does
+_SMALLEST_SNAPSHOT = 128 << 10  # from here on, malloc may ask the system for fresh pages
 _ARENA = 256 << 20  # of addresses. Within one, dropped arrays join up to fit any later size
 
 
@@ -70,15 +71,16 @@ class Heap:
         return bool(self._inbox or self._idle)
 
     def copy(self, array: Array, threads: Threads) -> Array:
-        if array.nbytes < _SMALLEST:
+        if array.nbytes < _SMALLEST_SNAPSHOT:
             return array.copy()
-        result = self.empty(array.shape, array.dtype)
+        result = self.empty(array.shape, array.dtype, _SMALLEST_SNAPSHOT)
         threads.copy_all([(result, array)])
         return result
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        size = round_up(math.prod(shape) * dtype.itemsize, PAGE)
-        if size < _SMALLEST or dtype.hasobject:
+    def empty(self, shape: Shape, dtype: np.dtype[Any], smallest: int = _SMALLEST) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        size = round_up(nbytes, PAGE)
+        if nbytes < smallest or dtype.hasobject:
             return np.empty(shape, dtype)
         arena, start = self._place(size)
         return self._array(arena, shape, dtype, start, start + size)
