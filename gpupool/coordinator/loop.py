@@ -235,9 +235,9 @@ class Coordinator(Dispatcher):
             self._take_posts()
             now = time.monotonic()
             if now - ticked >= _TICK:
-                self._dispatch(self.poll.poll(0))
                 for link in self.supervisor.links.values():  # a holder may have left it muted
                     self.receive_express(link)
+                self._dispatch(self.poll.poll(0))
                 self.scheduler.ticked(now)
                 self.record.tick(now)
                 quiet = now - active > _QUIET_SECONDS and not self.scheduler.held

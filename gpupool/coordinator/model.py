@@ -136,7 +136,7 @@ class Row:
 
 
 class Bundle(Row):
-    """Consecutive small rows of one form. They cost one row's bookkeeping while all goes well.
+    """Consecutive rows of one form. They cost one row's bookkeeping while all goes well.
 
     A chunk holds a bundle and nothing else. A sink may be given one in `deliver`, and only there.
     """
