@@ -69,7 +69,7 @@ THRESHOLDS = sorted(
         staging.QUICK_BYTES,
         task._INLINE_BYTES,
         transfers._PINNED_BYTES,
-        heap._SMALLEST,
+        tables.LARGE,
         heap._SMALLEST_SNAPSHOT,
         heap.HUGE_PAGE,
         copying._PIECE,

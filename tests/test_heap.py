@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 from conftest import eventually
 
 import gpupool
@@ -104,3 +105,11 @@ def test_the_room_for_a_result_takes_no_memory_until_it_is_used(cpu):
             counts = pool.submit(np.bincount, np.ones(length, int), minlength=9999).result()
             assert counts[1] == length
         assert shared() - before < 128 * MIB
+
+
+@pytest.mark.parametrize("task", [np.copy, gpupool.on_device(lambda x: x)], ids=["plain", "device"])
+def test_a_functions_smaller_results_own_their_memory_however_many_travel_together(pool, task):
+    arrays = [np.ones(length, np.float32) for length in (50_000, 50_000, MIB // 4, MIB // 4) * 16]
+    for _ in range(2):
+        owned = [result.flags.owndata for result in pool.map(task, arrays)]
+        assert owned == [array.nbytes < MIB for array in arrays]

@@ -21,9 +21,8 @@ from gpupool.coordinator.area import PAGE, Area
 from gpupool.linux import HUGE_PAGE
 from gpupool.transport.copying import Threads
 from gpupool.transport.segments import Array, Shape
-from gpupool.transport.tables import Stack, round_up
+from gpupool.transport.tables import LARGE, Stack, round_up
 
-_SMALLEST = 1 << 20  # smaller results own their memory, as any array does
 _SMALLEST_SNAPSHOT = 128 << 10  # from here on, malloc may ask the system for fresh pages
 _ARENA = 256 << 20  # of addresses. Within one, dropped arrays join up to fit any later size
 
@@ -77,7 +76,7 @@ class Heap:
         threads.copy_all([(result, array)])
         return result
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any], smallest: int = _SMALLEST) -> Array:
+    def empty(self, shape: Shape, dtype: np.dtype[Any], smallest: int = LARGE) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         size = round_up(nbytes, PAGE)
         if nbytes < smallest or dtype.hasobject:
@@ -88,7 +87,7 @@ class Heap:
     def take(self, stack: Stack, threads: Threads) -> list[Array]:
         """Copies of a stack's arrays."""
         used = stack.offsets[-1]
-        if stack.small or used < _SMALLEST:
+        if stack.small or used < LARGE:
             return list(map(np.ndarray.copy, stack.arrays()))
         size = round_up(used, PAGE)
         arena, start = self._place(size)

@@ -21,6 +21,7 @@ from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, Parcel, 
 from gpupool.transport.segments import Array, Shape
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
+LARGE = 1 << 20  # results that take less than this together each own their memory
 DENSE = 1  # the `align` that leaves no gaps
 
 Run: TypeAlias = tuple[Sequence[Skeleton], list[Any]]  # a skeleton per row; described columns
@@ -154,7 +155,7 @@ def _describe_scalars(values: tuple[Any, ...]) -> list[Any] | Array:
 
 
 def joined(runs: list[Run]) -> list[Run]:
-    """Make one run of lone arrays that were written one after another, for one copy to take."""
+    """Make one run of lone large arrays that lie one after another, for one copy to take."""
     result: list[Run] = []
     last: tuple[Any, ...] = ()  # the dtype of the previous lone array, and where it ends
     for run in runs:
@@ -164,12 +165,13 @@ def joined(runs: list[Run]) -> list[Run]:
             last = ()
             continue
         dtype, shape, _, which, start = columns[0]
-        if type(dtype) is str and last == (dtype, which, start):
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if type(dtype) is str and nbytes >= LARGE and last == (dtype, which, start):
             result[-1][0].append(BARE)  # type: ignore[attr-defined]
             result[-1][1][0][1].append(shape)
         else:
             result.append(([BARE], [(dtype, [shape], ALIGN, which, start)]))
-        last = (dtype, which, start + round_up(math.prod(shape) * np.dtype(dtype).itemsize))
+        last = (dtype, which, start + round_up(nbytes)) if nbytes >= LARGE else ()
     return result
 
 
