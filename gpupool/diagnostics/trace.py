@@ -109,7 +109,11 @@ class Trace(Record):
     def _write(self) -> None:
         events, self._events = self._events, []
         self._written_at = time.monotonic()
-        if not events or self._file.closed:
+        for start in range(0, len(events), _BATCH_EVENTS):  # a full disk then keeps what fitted
+            self._append(events[start : start + _BATCH_EVENTS])
+
+    def _append(self, events: list[str]) -> None:
+        if self._file.closed:
             return
         text = (",\n" if self._size else _HEAD) + ",\n".join(events)  # all ASCII
         try:
