@@ -141,13 +141,8 @@ class Pool(Lifetime[Engine], Calls):
         named = selection.listed(wanted)
         known = bool(named) and all(isinstance(item, DeviceInfo) for item in named or ())
         drivers = [] if known else find_drivers()
-        if named is None and wanted in (
-            None,
-            "gpu",
-            "cpu",
-            "all",
-        ):  # each driver costs a process, and its imports
-            drivers = without_simulator(drivers)
+        if named is None and wanted in (None, "gpu", "cpu", "all"):
+            drivers = without_simulator(drivers)  # each costs a process, and its imports
         with survey(self._start_timeout, drivers) as found:
             among = found.devices
             failures: list[str] = []

@@ -20,12 +20,10 @@ class Area:
     def take(self, size: int) -> Region | None:
         size = round_up(max(size, 1), PAGE)
         for position, (start, stop) in enumerate(self.gaps):
-            first = start + -start % PAGE
+            first = round_up(start, PAGE)
             if stop - first >= size:
-                rest = [(start, first)] * (start < first) + [(first + size, stop)] * (
-                    first + size < stop
-                )
-                self.gaps[position : position + 1] = rest
+                sides = (start, first), (first + size, stop)
+                self.gaps[position : position + 1] = [(a, b) for a, b in sides if a < b]
                 return Region(self, first, size)
         return None
 

@@ -76,7 +76,9 @@ class Lease:
             if not self._open or self._under_way():
                 return False
             chunk = lender.scheduler.lone_chunk(link.index, row, *self.regions)
-            if not (chunk and chunk.estimate < _BRIEF_SECONDS and staging.is_known(chunk, link)):
+            if not (chunk and chunk.estimate < _BRIEF_SECONDS):
+                return False
+            if not (link.holds(row.job.task.id) and staging.is_attached(chunk, link)):
                 return False
             chunk.payload = self._cargo
             work = staging.write(chunk, [row], [row.parcel], lender.threads, express=True)

@@ -46,19 +46,16 @@ def _quick(nbytes: int, rows: int) -> bool:
 
 
 def stages_quickly(chunk: Chunk) -> bool:
-    link: Link = chunk.payload.link
     if chunk.job.source or not chunk.inputs.area or not _quick(chunk.inputs.size, chunk.count):
         return False
+    return is_attached(chunk, chunk.payload.link)
+
+
+def is_attached(chunk: Chunk, link: Link) -> bool:
+    """Whether the worker already holds all that the chunk's rows and task refer to."""
     refs = [ref for row in chunk.rows if row.parcel and row.parcel.refs for ref in row.parcel.refs]
-    return all(link.holds(ref.segment_id) for ref in (*refs, *chunk.job.task.refs))
-
-
-def is_known(chunk: Chunk, link: Link) -> bool:
-    """Whether the worker already holds the task, and all that its first row refers to."""
-    task, parcel = chunk.job.task, chunk.rows[0].parcel
-    assert parcel is not None
-    refs = parcel.refs + task.refs
-    return link.holds(task.id) and (not refs or all(link.holds(ref.segment_id) for ref in refs))
+    refs += chunk.job.task.refs
+    return not refs or all(link.holds(ref.segment_id) for ref in refs)
 
 
 def stage(chunk: Chunk, threads: Threads) -> dict[Row, BaseException | None]:

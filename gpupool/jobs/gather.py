@@ -136,5 +136,5 @@ class Gather(Sink):
                 row.origin.parts = []  # they refer to it in turn
         self._away -= count
         self.ended += count if self.error is None else 0
-        if self._away < self._wake_below or not self._unfinished or self.error is not None:
+        if self._away < self._wake_below or self.error is not None:
             self._changed.notify_all()

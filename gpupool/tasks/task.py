@@ -47,7 +47,7 @@ class Task:
         self.needs_fp64 = kind is Kind.KERNEL and function.needs_fp64
         merges = kind is Kind.KERNEL and function.elementwise
         self.align = DENSE if merges else ALIGN
-        code_leaves, bound_leaves = _freeze(list(code.leaves)), _freeze(list(bound.leaves))
+        code_leaves, bound_leaves = _freeze(code.leaves), _freeze(bound.leaves)
         self.refs = tuple(leaf for leaf in code_leaves + bound_leaves if type(leaf) is Ref)
         self.message = Resident(
             self.id,
@@ -174,7 +174,7 @@ def fingerprint(parcel: Parcel) -> bytes:
     return digest.digest()
 
 
-def _freeze(leaves: list[Any]) -> list[Any]:
+def _freeze(leaves: Sequence[Any]) -> list[Any]:
     """Snapshots of the arrays. The large ones share one segment, and so one descriptor."""
     frozen = list(leaves)
     offsets, size = {}, 0

@@ -49,7 +49,7 @@ class Segment(Mapping):
         self._touched: set[int] = set()
 
     def touch(self, start: int, size: int) -> None:
-        """Back a stretch that is about to be used with huge pages, which copy much faster."""
+        """Back a stretch that is about to be used with huge pages, which fault in faster."""
         for page in range(start - start % linux.HUGE_PAGE, start + size, linux.HUGE_PAGE):
             if page not in self._touched:
                 self._touched.add(page)

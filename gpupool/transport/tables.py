@@ -52,8 +52,7 @@ class Stack:
         self.dtype, self.shapes, self.align = dtype, shapes, align
         self.uniform = shapes.count(shapes[0]) == len(shapes)
         self.offsets: Sequence[int]  # of each array, then of the end
-        if self.uniform and (step := math.prod(shapes[0]) * dtype.itemsize):
-            step += -step % align
+        if self.uniform and (step := round_up(math.prod(shapes[0]) * dtype.itemsize, align)):
             self.offsets = range(0, step * len(shapes) + 1, step)
         else:
             sizes = [round_up(math.prod(shape) * dtype.itemsize, align) for shape in shapes]
@@ -75,9 +74,7 @@ class Stack:
         return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
 
     def fill(self, arrays: Sequence[Any], copy: Copier) -> None:
-        if len(arrays) == 1:
-            copy([(np.ndarray(self.shapes[0], self.dtype, self.memory), arrays[0])])
-        elif self.small and self._regular() and type(arrays[0]) is np.ndarray:
+        if self.small and self._regular() and type(arrays[0]) is np.ndarray:
             self._block()[...] = list(arrays)  # a tuple would be read as one record
         else:
             copy(list(zip(self.arrays(), arrays, strict=True)))
