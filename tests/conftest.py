@@ -1,6 +1,7 @@
 """Real pools on every device found, and a check that no test leaves anything behind."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import os
@@ -42,8 +43,11 @@ def all_devices():
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        names = [f"{d.kind}-{d.platform.split()[0]}-{d.index}" for d in all_devices()]
-        metafunc.parametrize("device", all_devices(), ids=names, scope="session")
+        devices = {f"{d.kind}-{d.platform.split()[0]}-{d.index}": d for d in all_devices()}
+        if all(device.kind == "cpu" for device in all_devices()):
+            # A GPU's uploads, downloads and queues would otherwise never run on this machine.
+            devices["cpu-as-gpu"] = dataclasses.replace(all_devices()[-1], kind="gpu")
+        metafunc.parametrize("device", devices.values(), ids=list(devices), scope="session")
 
 
 @pytest.fixture(scope="session")

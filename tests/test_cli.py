@@ -63,7 +63,7 @@ def test_doctor_on_a_good_driver(run, install, device):
     assert (status, err) == (0, ""), out
     assert all(f"  {step:9} ok" in out for step in ("load", "start", "build", "launch"))
     assert "GB/s from array to result" in out and "Ready for a pool" in out
-    assert device.kind == "cpu" or ("GB/s up" in out and "GB/s down" in out)
+    assert f"{device.platform}): cpu" in out or ("GB/s up" in out and "GB/s down" in out)
 
 
 def test_a_machine_with_no_driver(run, install):
