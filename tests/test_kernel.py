@@ -55,6 +55,44 @@ def test_many_small_rows_each_get_their_own_scalar_and_size(pool):
         assert_equal(y, x * (1 + n % 3))
 
 
+@pytest.mark.parametrize("length", [100, 16_384, 16_385, 50_001])
+@pytest.mark.parametrize("step", [0, 37], ids=["uniform", "ragged"])
+@pytest.mark.parametrize("inout", [(), "x"])
+def test_rows_that_are_launched_together_stay_apart(pool, length, step, inout):
+    kernel = Kernel(
+        f"""kernel void k(global {"" if inout else "const"} int *x, constant int *table, int by,
+                          global int *odd, global uchar *low) {{
+            if ({I} % 2) odd[{I}] += by * x[{I}] + table[{I} % 3];
+            low[{I}] = x[{I}];
+            {f"x[{I}] += 1;" if inout else ""}
+        }}""",
+        inout=inout,
+    )
+    table = np.array([5, 7, 11], np.int32)
+    xs = [np.arange(length + step * row, dtype=np.int32) + row for row in range(40)]
+    for factors in ([3] * 40, range(40), [3] * 40):
+        results = pool.map(kernel, xs, pool.broadcast(table), factors)
+        for x, by, (*changed, odd, low) in zip(xs, factors, results, strict=True):
+            at = np.arange(len(x))
+            assert np.array_equal(odd, np.where(at % 2, by * x + table[at % 3], 0))
+            assert np.array_equal(low, x.astype(np.uint8))
+            assert np.array_equal(changed, [x + 1] if inout else [])
+
+
+@pytest.mark.parametrize("length", [64, 64_000])
+def test_a_refused_launch_among_many_changes_no_other_rows_input_twice(pool, length):
+    kernel = Kernel(
+        f"kernel void bump(global int *x, int group) {{ x[{I}] += 1; }}",
+        inout="x",
+        local=lambda group: group,
+    )
+    groups = [1 << 30 if row % 10 == 7 else 8 for row in range(40)]
+    xs = [np.full(length, row, np.int32) for row in range(40)]
+    results = pool.map(kernel, xs, groups, return_exceptions=True)
+    for x, group, result in zip(xs, groups, results, strict=True):
+        assert np.array_equal(result, x + 1) if group == 8 else isinstance(result, DeviceError)
+
+
 def test_outputs_and_inout_arrays_return_in_parameter_order(pool):
     source = f"""kernel void k(global int *sign, global float *x, global float *negated) {{
         sign[{I}] = x[{I}] > 0; negated[{I}] = -x[{I}]; x[{I}] += 1; }}"""

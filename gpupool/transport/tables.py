@@ -9,10 +9,10 @@ travels in the message, or a stack of arrays, which lies in memory:
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, groupby, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,8 +55,9 @@ class Stack:
         if self.uniform and (step := round_up(math.prod(shapes[0]) * dtype.itemsize, align)):
             self.offsets = range(0, step * len(shapes) + 1, step)
         else:
-            sizes = [round_up(math.prod(shape) * dtype.itemsize, align) for shape in shapes]
-            self.offsets = [0, *itertools.accumulate(sizes)]
+            itemsize = dtype.itemsize
+            sizes = [(n := count * itemsize) + -n % align for count in map(math.prod, shapes)]
+            self.offsets = [0, *accumulate(sizes)]
         self.small = self.offsets[-1] < SMALL * len(shapes)
 
     def at(self, memories: Sequence[Array], which: int, start: int) -> Stack:
@@ -64,17 +65,28 @@ class Stack:
         self.memory = memories[which][start : start + self.offsets[-1]]
         return self
 
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, part: slice) -> Stack:
+        stack = Stack(self.dtype, self.shapes[part], self.align)
+        return stack.at([self.memory], 0, self.offsets[part.start])
+
     def arrays(self) -> list[Array]:
         dtype, memory = self.dtype, self.memory
         if len(self.shapes) == 1:
             return [np.ndarray(self.shapes[0], dtype, memory)]
         if self._regular():
             return list(self._block())
-        pairs = zip(self.shapes, self.offsets, strict=False)
-        return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
+        view: Any = np.ndarray
+        return list(map(view, self.shapes, repeat(dtype), repeat(memory), self.offsets))
 
-    def fill(self, arrays: Sequence[Any], copy: Copier) -> None:
-        if self.small and self._regular() and type(arrays[0]) is np.ndarray:
+    def fill(self, arrays: Sequence[Any] | Stack, copy: Copier) -> None:
+        if isinstance(arrays, Stack) and self._regular():
+            self._block()[...] = arrays._block()
+        elif isinstance(arrays, Stack):
+            self.fill(arrays.arrays(), copy)
+        elif self.small and self._regular() and type(arrays[0]) is np.ndarray:
             self._block()[...] = list(arrays)  # a tuple would be read as one record
         else:
             copy(list(zip(self.arrays(), arrays, strict=True)))
@@ -118,7 +130,7 @@ class Writer:
     ) -> list[Run]:
         """Copy the parcels in. With `native`, their byte order is converted on the way."""
         runs: list[Run] = []
-        for form, group in itertools.groupby(parcels, _FORM):
+        for form, group in groupby(parcels, _FORM):
             run = list(group)
             columns = self.write_columns(
                 form, zip(*map(_LEAVES, run), strict=True), align, copy, native

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import is_
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,8 +21,10 @@ from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
-from gpupool_worker.slabs import SLAB_ROWS, Slabs
+from gpupool_worker.slabs import FEWEST_ROWS, SLAB_ROWS, Column, Slabs
 from gpupool_worker.transfers import Transfers
+
+_Bind: TypeAlias = Callable[[Skeleton, Sequence[Any]], Launch]
 
 
 class Launcher:
@@ -48,37 +51,53 @@ class Launcher:
             return prepared.binding.bind(call)
 
         count = len(skeletons)
-        together = count > 1 and flight.work.blocks is None
+        together = count > 1 and not any(block.targets for block in flight.work.blocks or ())
         mergeable = together and prepared.kernel.elementwise and _all_scalars(task.bound)
         if mergeable and self._merge(flight, prepared, bind, skeletons, columns):
             return
-        arrays = [column.arrays() if isinstance(column, Stack) else column for column in columns]
-        if count == 1:
-            self._device.page[PHASE] = Phase.RUN
-            self._launch_each(flight, prepared, [_attempt(bind, skeletons[0], *rows_of(arrays, 1))])
+        if count < FEWEST_ROWS or flight.starved or not together:
+            self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
+            rows = zip(skeletons, rows_of(_values(columns), count), strict=True)
+            self._launch_each(flight, prepared, [_attempt(bind, *row) for row in rows])
             return
-        alike = together and all(c.uniform if type(c) is Stack else _one_scalar(c) for c in columns)
+        alike = all(c.uniform if type(c) is Stack else _one_scalar(c) for c in columns)
         alike = alike and set(skeletons) == {TUPLE} and type(prepared.kernel) is Kernel
         for start in range(0, count, SLAB_ROWS):
             part = slice(start, start + SLAB_ROWS)
-            given = [column[part] for column in arrays]
-            rows = zip(skeletons[part], rows_of(given, len(skeletons[part])), strict=True)
-            self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
-            first = _attempt(bind, *next(rows))
-            if alike and given and type(first) is Launch and first.repeats:
-                launches = [first] * len(given[0])
-                lying: dict[int, Sequence[Any]] = {
-                    id(column[0]): column for column in given if type(column[0]) is np.ndarray
-                }
-                arguments = [lying.get(id(x)) or [x] * len(launches) for x in first.arguments]
-                if not flight.starved and self.slabs.launch(flight, prepared, launches, arguments):
-                    continue
-            each = [first, *(_attempt(bind, *row) for row in rows)]
-            if together and not flight.starved and all(type(x) is Launch for x in each):
-                arguments = list(zip(*[launch.arguments for launch in each], strict=True))
-                if self.slabs.launch(flight, prepared, each, arguments):
-                    continue
-            self._launch_each(flight, prepared, each)
+            given = [column[part] for column in columns]
+            self._launch_together(flight, prepared, bind, skeletons[part], given, alike)
+
+    def _launch_together(
+        self,
+        flight: Flight,
+        prepared: Prepared,
+        bind: _Bind,
+        skeletons: Sequence[Skeleton],
+        columns: list[Any],
+        alike: bool,
+    ) -> None:
+        """Out of slabs if the rows allow it. `alike` rows differ only in their arrays' content."""
+        count, values = len(skeletons), _values(columns)
+        stacks = {id(v[0]): (c, v) for c, v in zip(columns, values, strict=True) if c is not v}
+        rows = zip(skeletons, rows_of(values, count), strict=True)
+        self._device.page[PHASE] = Phase.RUN
+        first = _attempt(bind, *next(rows))
+        arguments: list[Column] | None = None
+        if alike and type(first) is Launch and first.repeats:
+            arguments = [
+                stacks[id(x)][0] if id(x) in stacks else [x] * count for x in first.arguments
+            ]
+            if self.slabs.launch(flight, prepared, [first] * count, arguments):
+                return
+        each = [first, *(_attempt(bind, *row) for row in rows)]
+        if arguments is None and all(type(launch) is Launch for launch in each):
+            arguments = []
+            for column in zip(*[launch.arguments for launch in each], strict=True):
+                stack, arrays = stacks.get(id(column[0]), (None, ()))
+                arguments.append(stack if stack and all(map(is_, column, arrays)) else column)
+            if self.slabs.launch(flight, prepared, each, arguments):
+                return
+        self._launch_each(flight, prepared, each)
 
     def _launch_each(self, flight: Flight, prepared: Prepared, launches: list[Any]) -> None:
         for launch in launches:
@@ -156,7 +175,7 @@ class Launcher:
         self,
         flight: Flight,
         prepared: Prepared,
-        bind: Callable[[Skeleton, Sequence[Any]], Launch],
+        bind: _Bind,
         skeletons: Sequence[Skeleton],
         columns: list[Any],
     ) -> bool:
@@ -184,7 +203,11 @@ class Launcher:
         return True
 
 
-def _attempt(bind: Callable[..., Launch], *row: Any) -> Any:
+def _values(columns: list[Any]) -> list[Any]:
+    return [column.arrays() if type(column) is Stack else column for column in columns]
+
+
+def _attempt(bind: _Bind, *row: Any) -> Any:
     """The row's launch, or its error."""
     try:
         return bind(*row)

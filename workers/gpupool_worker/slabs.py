@@ -6,7 +6,7 @@ A slab is a buffer for one parameter, cut into equal cells: sub-buffers, one for
 
 A sub-buffer costs NVIDIA 70 µs to make and first use, so the cells are kept; sub-buffers that
 overlap cost it 400 µs a launch, so they never do. Only one in-order queue ever uses a slab, which
-lets every chunk reuse it.
+lets every chunk reuse it. On a CPU device, a slab of large arrays is their own staging memory.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from __future__ import annotations
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import pairwise, repeat
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -24,7 +26,7 @@ from gpupool.tasks.binding import Launch, Output
 from gpupool.transport.copying import copy_all
 from gpupool.transport.parcels import ALIGN
 from gpupool.transport.status import PHASE, Phase
-from gpupool.transport.tables import SMALL, Stack, round_up
+from gpupool.transport.tables import SMALL, Stack
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.prepared import Prepared
@@ -32,8 +34,12 @@ from gpupool_worker.transfers import Transfers
 
 SLAB_ROWS = 128
 _SLAB_BYTES = 32 << 20
-_FEWEST_ROWS = 4  # fewer are quicker one by one
+FEWEST_ROWS = 4  # fewer are quicker one by one
 _KEPT_SLABS = 32
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+
+# One parameter's arguments. Arrays that lie in the staging area come as their stack.
+Column: TypeAlias = Sequence[Any] | Stack
 
 
 class _Lane:
@@ -45,7 +51,7 @@ class _Lane:
 
     def take(self, index: int, stack: Stack) -> tuple[Any, list[Any]]:
         """The slab for this parameter, and the cell of each of the stack's arrays."""
-        cell = stack.align
+        cell = stack.offsets[1]
         buffer, cells = self.slab(index, cell)
         while len(cells) < len(stack.shapes):
             cells.append(buffer.get_sub_region(len(cells) * cell, cell))
@@ -62,32 +68,27 @@ class Slabs:
         # Timing each launch would slow small rows by a third.
         self._small = _Lane(cl.CommandQueue(device.context))
         # Taking turns, one uploads while another downloads.
-        self._large = deque(_Lane(device.new_queue()) for _ in range(3 * transfers.overlaps))
+        queues = [device.new_queue() for _ in range(3)] if transfers.overlaps else [device.compute]
+        self._large = deque(map(_Lane, queues))
 
     def free(self) -> None:
         for lane in (self._small, *self._large):
             lane.slab.cache_clear()
 
     def launch(
-        self,
-        flight: Flight,
-        prepared: Prepared,
-        launches: list[Launch],
-        columns: Sequence[Sequence[Any]],
+        self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
     ) -> bool:
-        """`columns` has each parameter's arguments. False if the rows must go one by one."""
-        if len(launches) < _FEWEST_ROWS or self._device.device.simulator:
+        """False if the rows must go one by one."""
+        if len(launches) < FEWEST_ROWS or self._device.device.simulator or flight.starved:
             return False
         stacks = {}
-        for index, values in enumerate(columns):
-            if not isinstance(values[0], np.ndarray | Output):
-                continue
-            if prepared.written[index] or any(value is not values[0] for value in values):
-                if (stack := self._lay_out(flight, values)) is None:
+        for index, column in enumerate(columns):
+            if isinstance(column, Stack) or _needs_cells(column, prepared.written[index]):
+                if (stack := self._lay_out(column, prepared.written[index])) is None:
                     return False
                 stacks[index] = stack
         lane = self._small
-        if any(stack.align > SMALL for stack in stacks.values()):
+        if not all(map(_is_small, stacks.values())):
             self._large.rotate()
             lane = self._large[0]
         try:
@@ -96,77 +97,105 @@ class Slabs:
             return False  # one by one, each row gets an error of its own
         return True
 
-    def _lay_out(self, flight: Flight, values: Sequence[Any]) -> Stack | None:
+    def _lay_out(self, column: Column, written: bool) -> Stack | None:
         """The cells for one parameter's arrays, with the memory to upload if they are inputs."""
-        dtype, shapes = values[0].dtype, [value.shape for value in values]
-        sizes = [math.prod(shape) * dtype.itemsize for shape in set(shapes)]
-        if min(sizes) == 0 or any(value.dtype != dtype for value in values):
+        if isinstance(column, Stack):
+            dtype, shapes = column.dtype, column.shapes
+        else:
+            dtype, shapes = column[0].dtype, list(map(_SHAPE, column))
+            if len(set(map(_DTYPE, column))) > 1:
+                return None
+        sizes = list(map(math.prod, set(shapes)))
+        align, largest = self._transfers.align, max(sizes) * dtype.itemsize
+        if min(sizes) == 0:
             return None
-        align, largest = self._transfers.align, max(sizes)
         if largest <= SMALL:
             stack = Stack(dtype, shapes, max(1 << (largest - 1).bit_length(), align))
-            if type(values[0]) is not Output:
+            if not _is_output(column):
                 stack.memory = np.empty(stack.offsets[-1], np.uint8)
-                stack.fill(values, copy_all)
+                stack.fill(column, copy_all)
             return stack
 
         # Larger arrays are not copied again, so they must already lie as the cells do.
-        cell = round_up(largest)
-        if not self._large or len(sizes) > 1 or ALIGN % align or cell * len(values) > _SLAB_BYTES:
+        stack, in_place = Stack(dtype, shapes, ALIGN), self._device.in_place
+        if ALIGN % align or stack.offsets[-1] > _SLAB_BYTES or not (in_place or len(sizes) == 1):
             return None
-        stack = Stack(dtype, shapes, cell)
-        if type(values[0]) is Output:
+        if _is_output(column):
             return stack
-        if (inputs := flight.inputs) is None or any(value.base is not inputs for value in values):
+        if not isinstance(column, Stack) or column.offsets != stack.offsets:
             return None
-        start = values[0].ctypes.data
-        if [value.ctypes.data - start for value in values] != list(stack.offsets[:-1]):
-            return None
-        return stack.at([inputs], 0, start - inputs.ctypes.data)
+        # Rows that had changed their inputs in place could not start again after a failure.
+        return None if in_place and (written or column.memory.ctypes.data % align) else column
 
     def _launch(
         self,
         flight: Flight,
         prepared: Prepared,
         launches: list[Launch],
-        columns: Sequence[Sequence[Any]],
+        columns: Sequence[Column],
         stacks: dict[int, Stack],
         lane: _Lane,
     ) -> None:
         transfers, queue, timed = self._transfers, lane.queue, lane is not self._small
         self._device.page[PHASE] = Phase.UPLOAD
-        slabs = {index: lane.take(index, stack) for index, stack in stacks.items()}
-        varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
-        for index, values in enumerate(columns):
+        returned = {index: stacks[index] for index in prepared.returned}
+        results = {
+            i: flight.writer.reserve(s.dtype, s.shapes, s.align) for i, s in returned.items()
+        }
+        slabs, wrapped, steps = {}, {}, []
+        for index, column in enumerate(columns):
             if stack := stacks.get(index):
-                buffer, cells = slabs[index]
-                if type(values[0]) is not Output:
-                    transfers.write(flight, queue, buffer, stack.memory, timed)
-                elif prepared.kernel.zeroed:
-                    transfers.zero(flight, queue, buffer, stack.offsets[-1])
-                varying.append((prepared.handle.set_arg, index, cells))
-            elif isinstance(values[0], np.ndarray):
+                is_output, zeroed = _is_output(column), prepared.kernel.zeroed
+                if self._device.in_place and not _is_small(stack):
+                    memory = (results[index] if is_output else stack).memory
+                    slab = wrapped[index] = transfers.wrap(flight, memory, is_output and zeroed)
+                    cells = [slab.get_sub_region(a, b - a) for a, b in pairwise(stack.offsets)]
+                    flight.keep += cells
+                else:
+                    slabs[index], cells = lane.take(index, stack)
+                    if not is_output:
+                        transfers.write(flight, queue, slabs[index], stack.memory, timed)
+                    elif zeroed:
+                        transfers.zero(flight, queue, slabs[index], stack.offsets[-1])
+                steps.append(map(prepared.handle.set_arg, repeat(index), cells[: len(stack)]))
+                continue
+            assert not isinstance(column, Stack)
+            if isinstance(column[0], np.ndarray):
                 waits: list[Any] = []
-                prepared.handle.set_arg(index, transfers.upload(flight, queue, values[0], waits))
+                prepared.handle.set_arg(index, transfers.upload(flight, queue, column[0], waits))
                 if waits:
                     cl.enqueue_barrier(queue, wait_for=waits)
-            elif values.count(values[0]) < len(values):
-                varying.append((prepared.set_value, index, values))
+            elif column.count(column[0]) < len(column):
+                steps.append(map(prepared.set_value, repeat(index), column))
             else:
-                prepared.set_value(index, values[0])
+                prepared.set_value(index, column[0])
 
         self._device.page[PHASE] = Phase.RUN
-        first = None
-        for row, launch in enumerate(launches):
-            for set_argument, index, arguments in varying:
-                set_argument(index, arguments[row])
-            events = prepared.enqueue(queue, launch)
-            first = first or events[0]
-        flight.track(queue, events[1], "compute" * timed, first)
-        results = []
-        for index in prepared.returned:
-            stack = stacks[index]
-            results.append(flight.writer.reserve(stack.dtype, stack.shapes, stack.align))
-            transfers.read(flight, queue, slabs[index][0], results[-1].memory, timed)
-        flight.add_entries(prepared.entries(launches, results, flight.begun))
+        # zip sets a row's arguments and then launches it, with no Python between.
+        rows = zip(*steps, map(prepared.enqueue, repeat(queue), launches), strict=True)
+        (*_, (first, _)), (*_, (_, last)) = next(rows), deque(rows, 1)[0]
+        flight.track(queue, last, "compute" * timed, first)
+        for index, result in results.items():
+            if index in wrapped:
+                transfers.synchronize(flight, wrapped[index])
+            else:
+                transfers.read(flight, queue, slabs[index], result.memory, timed)
+        flight.add_entries(prepared.entries(launches, list(results.values()), flight.begun))
         flight.begun += len(launches)
+
+
+def _needs_cells(column: Sequence[Any], written: bool) -> bool:
+    """Unlike scalars, and one array that every row only reads."""
+    first = column[0]
+    return isinstance(first, np.ndarray | Output) and (
+        written or any(value is not first for value in column)
+    )
+
+
+def _is_output(column: Column) -> bool:
+    return not isinstance(column, Stack) and type(column[0]) is Output
+
+
+def _is_small(stack: Stack) -> bool:
+    """Small arrays are spaced by aligning each to a whole cell."""
+    return stack.offsets[-1] == stack.align * len(stack)
