@@ -296,8 +296,15 @@ class Coordinator(Dispatcher):
                 self.unwatch(fd)
 
     def _take_posts(self) -> None:
-        for _ in range(len(self._inbox)):
-            function, args = self._inbox.popleft()
+        inbox, added, left = self._inbox, self._added, len(self._inbox)
+        while left:
+            (function, args), left = inbox.popleft(), left - 1
+            if function == added:  # rows that came one by one cost less together
+                rows = list(args[0])
+                while left and inbox[0][0] == added:
+                    rows += inbox.popleft()[1][0]
+                    left -= 1
+                args = (rows,)
             function(*args)
 
     def _stop_if_idle(self) -> bool:

@@ -39,6 +39,7 @@ class Window(Sink):
         self._input_bytes = self._result_bytes = 0  # of a recent row
         self._end: _Failed | None = None  # what follows the last row
         self._closed = False
+        self._held_up = False  # the input has waited for room since the reader last waited
         self._changed = Condition()
         self._hold: Callable[[], Callable[[], object]] = lambda: int
         self._release: Callable[[], object] = int
@@ -79,6 +80,7 @@ class Window(Sink):
 
     def _wait_for_room(self) -> None:
         while self._full(0.5) and not self._closed and not self._coordinator.finished.is_set():
+            self._held_up = True
             if not self._unfinished:  # only the reader can make room now
                 self._release()
                 self._release = int
@@ -149,15 +151,16 @@ class Window(Sink):
         return value
 
     def _wait_for_result(self) -> None:
-        began, was_full = time.monotonic(), self._full(0.5)
+        began = time.monotonic()
         while self._read not in self._ready:
             if self._closed:
                 raise StopIteration
             if self._end and self._read == self._added:
                 raise self._end.error
             self._changed.wait()
-        if was_full and time.monotonic() - began < _BRISK_SECONDS:  # the window is what limits it
+        if self._held_up and time.monotonic() - began < _BRISK_SECONDS:  # the window limits it
             self._rows = min(2 * self._rows, _MOST_ROWS)
+        self._held_up = False
 
     def close(self, abort: bool = False) -> None:
         if self._coordinator.forked:
