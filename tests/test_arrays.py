@@ -70,6 +70,7 @@ THRESHOLDS = sorted(
         task._INLINE_BYTES,
         transfers._PINNED_BYTES,
         tables.LARGE,
+        heap._BRIEF_COPY,
         heap._SMALLEST_SNAPSHOT,
         heap.HUGE_PAGE,
         copying._PIECE,

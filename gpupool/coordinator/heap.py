@@ -24,6 +24,7 @@ from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import LARGE, Stack, round_up
 
 _SMALLEST_SNAPSHOT = 128 << 10  # from here on, malloc may ask the system for fresh pages
+_BRIEF_COPY = 16 << 10  # `copy` would give up the GIL, and getting it back takes longer than this
 _ARENA = 256 << 20  # of addresses. Within one, dropped arrays join up to fit any later size
 
 
@@ -70,6 +71,9 @@ class Heap:
         return bool(self._inbox or self._idle)
 
     def copy(self, array: Array, threads: Threads) -> Array:
+        """A snapshot, which may be read-only."""
+        if array.nbytes <= _BRIEF_COPY and array.flags.c_contiguous:
+            return np.ndarray(array.shape, array.dtype, array.tobytes())
         if array.nbytes < _SMALLEST_SNAPSHOT:
             return array.copy()
         result = self.empty(array.shape, array.dtype, _SMALLEST_SNAPSHOT)
