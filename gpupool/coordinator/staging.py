@@ -96,11 +96,10 @@ def write(
         if not all(each is None or cargo.link.holds(each.id) for each in cargo.attached):
             cargo.link.attach(cargo.attached)
 
-    if large := inputs.size > QUICK_BYTES:
-        # Not the results' room, which is a guess.
-        segment.touch(inputs.start, inputs.size - sum(row.private for row in rows))
-    writer = Writer(cargo.memory[inputs.start : inputs.start + inputs.size])
-    manner = (job.task.align, threads.copy_all if large else copy_all, job.task.on_device)
+    memory = cargo.memory[inputs.start : inputs.start + inputs.size]
+    writer = Writer(memory, (segment, inputs.start))
+    copy = threads.copy_all if inputs.size > QUICK_BYTES else copy_all
+    manner = (job.task.align, copy, job.task.on_device)
     runs: list[Run]
     if type(first := rows[0]) is Bundle:
         runs = [([TUPLE] * first.count, writer.write_columns(first.form, first.columns, *manner))]

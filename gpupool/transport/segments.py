@@ -35,6 +35,14 @@ class Mapping:
             "data": (self.address, False),
         }
         weakref.finalize(self, linux.unmap_memory, self.address, size).atexit = False
+        self._touched: set[int] = set()
+
+    def touch(self, start: int, size: int) -> None:
+        """Back a stretch that is about to be used with huge pages, which fault in faster."""
+        for page in range(start - start % linux.HUGE_PAGE, start + size, linux.HUGE_PAGE):
+            if page not in self._touched:
+                self._touched.add(page)
+                linux.prefault(self.address + page, min(linux.HUGE_PAGE, self.size - page))
 
 
 class Segment(Mapping):
@@ -46,14 +54,6 @@ class Segment(Mapping):
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.ftruncate(self.fd, max(size, 1))
         super().__init__(self.fd, max(size, 1))
-        self._touched: set[int] = set()
-
-    def touch(self, start: int, size: int) -> None:
-        """Back a stretch that is about to be used with huge pages, which fault in faster."""
-        for page in range(start - start % linux.HUGE_PAGE, start + size, linux.HUGE_PAGE):
-            if page not in self._touched:
-                self._touched.add(page)
-                linux.prefault(self.address + page, min(linux.HUGE_PAGE, self.size - page))
 
 
 def shared_zeros(shape: Shape, dtype: DTypeLike) -> Array:

@@ -18,11 +18,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, Parcel, Skeleton
-from gpupool.transport.segments import Array, Shape
+from gpupool.transport.segments import Array, Mapping, Shape
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
 LARGE = 1 << 20  # results that take less than this together each own their memory
 DENSE = 1  # the `align` that leaves no gaps
+_WORTH_HUGE_PAGES = 256 << 10
 
 Run: TypeAlias = tuple[Sequence[Skeleton], list[Any]]  # a skeleton per row; described columns
 Copier: TypeAlias = Callable[[Sequence[tuple[Array, Any]]], None]
@@ -109,8 +110,9 @@ class Stack:
 class Writer:
     """Lays stacks out in `memory`. What does not fit goes into further memories of its own."""
 
-    def __init__(self, memory: Array) -> None:
-        self.memories = [memory]
+    def __init__(self, memory: Array, lies_in: tuple[Mapping, int] | None = None) -> None:
+        """With `lies_in`, its mapping and its start there, large stretches get huge pages."""
+        self.memories, self._lies_in = [memory], lies_in
         self.wanted = 0  # the size of a memory that would have held everything
         self._used = 0
 
@@ -119,8 +121,10 @@ class Writer:
         nbytes = round_up(stack.offsets[-1])
         self.wanted += nbytes
         if self._used + nbytes <= len(self.memories[0]):
-            self._used += nbytes
-            return stack.at(self.memories, 0, self._used - nbytes)
+            start, self._used = self._used, self._used + nbytes
+            if self._used > _WORTH_HUGE_PAGES and self._lies_in:
+                self._lies_in[0].touch(self._lies_in[1] + start, nbytes)
+            return stack.at(self.memories, 0, start)
         spill = np.zeros(nbytes + ALIGN, np.uint8)
         self.memories.append(spill[-spill.ctypes.data % ALIGN :][:nbytes])
         return stack.at(self.memories, len(self.memories) - 1, 0)

@@ -36,10 +36,10 @@ class Deferred(NamedTuple):
 
 
 class Flight:
-    def __init__(self, work: Work, inputs: Array, results: Array) -> None:
+    def __init__(self, work: Work, inputs: Array, writer: Writer) -> None:
         self.work = work
         self.inputs: Array | None = inputs  # every view of a staged argument has this as its base
-        self.writer = Writer(results)
+        self.writer = writer
         self.limit = sum([len(skeletons) for skeletons, _ in work.runs])
         self.begun = 0  # rows
         self.settled = 0  # rows whose device work is known to be complete

@@ -102,8 +102,10 @@ class Pipeline:
         alone = not flights and (kind == Kind.PLAIN or sum(len(run[0]) for run in work.runs) == 1)
         page[CHUNK], page[ROW], page[PHASE] = work.chunk, 0 if alone else -1, Phase.UNPICKLE
         page[STEP] += 1
-        pin, memory = kind != Kind.PLAIN, self.residents.memory
-        flight = Flight(work, memory(work.inputs, pin), memory(work.results, pin))
+        pin, residents = kind != Kind.PLAIN, self.residents
+        flight = Flight(
+            work, residents.memory(work.inputs, pin), residents.writer(work.results, pin)
+        )
         flights.append(flight)
         if self._prepare(flight, task):
             self._run(flight, task, pin)

@@ -17,6 +17,7 @@ import numpy as np
 from gpupool.transport import by_value, messages
 from gpupool.transport.parcels import unpack_call
 from gpupool.transport.segments import Access, Array, Mapping, Ref
+from gpupool.transport.tables import Writer
 from gpupool_worker.transfers import Constant, Transfers
 
 
@@ -77,6 +78,11 @@ class Residents:
         """A region as a new array, which every view made from it keeps alive."""
         segment_id, start, size = region
         return np.frombuffer(self._pinned(segment_id, pin).data, np.uint8, size, start)
+
+    def writer(self, region: messages.Region, pin: bool) -> Writer:
+        memory, segment = self.memory(region, pin), self._segments[region[0]]
+        is_touched = segment.pinned and self._transfers.overlaps
+        return Writer(memory, None if is_touched else (segment.mapping, region[1]))
 
     def resolve(self, leaf: Any, pin: bool = False) -> Any:
         if type(leaf) is not Ref:
