@@ -4,9 +4,11 @@ import functools
 import os
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
+from conftest import eventually
 from tblib import pickling_support
 
 import gpupool
@@ -57,6 +59,50 @@ def test_scalars_keep_their_types_and_rows_their_lengths(pool):
     assert pool.map(repr, values) == list(map(repr, values))
     calls = [(n,) * (1 + (n == 300)) for n in range(ROWS)]
     assert pool.starmap(lambda *args: args, calls) == calls
+
+
+@pytest.mark.parametrize("odd", ["the same", "another", "a number", "a shared array"])
+@pytest.mark.parametrize("at", [0, 300])
+def test_each_row_gets_its_own_broadcast(pool, odd, at):
+    usual, tables = pool.broadcast(np.ones(3)), {}
+    tables["the same"], tables["another"] = usual, pool.broadcast(np.full(3, 2.0))
+    tables["a number"], tables["a shared array"] = 2.0, pool.asarray(np.full(3, 2.0))
+    given, expected = [usual] * ROWS, np.arange(float(ROWS))
+    given[at] = tables[odd]
+    expected[at] *= 1 + (odd != "the same")
+    arrays = [np.full(3, float(n)) for n in range(ROWS)]
+    for task in (np.multiply, gpupool.fuse(lambda x, table: x * table)):
+        assert np.array_equal(pool.map(task, arrays, given), expected.repeat(3).reshape(-1, 3))
+
+
+def test_a_failed_row_with_a_broadcast_runs_again_and_then_frees_it(cpu, tmp_path):
+    def crash_once(n, table):
+        if n == 300 and not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return n + int(table[1])
+
+    with gpupool.Pool([cpu]) as pool:
+        table = pool.broadcast([0, 7])
+        segment = weakref.ref(table.ref.segment)
+        assert pool.map(crash_once, range(ROWS), table) == list(range(7, ROWS + 7))
+        pool.release(table)
+        assert eventually(lambda: segment() is None)
+
+
+@pytest.mark.parametrize("length", [33, 20_001])
+@pytest.mark.parametrize("step", [0, 1], ids=["uniform", "ragged"])
+def test_a_formulas_rows_get_their_own_numbers_and_results(pool, length, step):
+    formula = gpupool.fuse(lambda x, by: x * by)
+    summary = gpupool.fuse(lambda x, by: {"scaled": x * by, "most": x.max() * by})
+    arrays = [np.arange(length + step * n, dtype=np.float32) + n + 1 for n in range(60)]
+    zeros = [0.0] * 30 + [-0.0] * 30
+    for numbers in ([3.0] * 60, [float(n) for n in range(60)], zeros, [3.0] * 60):
+        calls = list(zip(arrays, numbers, strict=True))
+        for result, call in zip(pool.starmap(formula, calls), calls, strict=True):
+            assert result.tobytes() == formula(*call).tobytes()
+        for result, call in zip(pool.starmap(summary, calls), calls, strict=True):
+            np.testing.assert_equal(result, summary(*call))
 
 
 def test_a_formula_is_traced_for_each_rows_own_types(pool):

@@ -181,6 +181,12 @@ def test_an_endless_input_is_read_within_the_memory_limit(cpu, call, large):
             assert settled(read.__len__) - taken <= (20 if large == "result" else 2100)
 
 
+def test_imap_reads_further_ahead_while_its_reader_keeps_up(pool):
+    read = []
+    results = pool.imap(abs, (read.append(n) or n for n in range(50_000)))
+    assert 256 < max(len(read) - n for n in results) <= 2100
+
+
 def test_map_reads_a_generator_within_the_memory_limit(cpu, gate):
     read = []
     frames = (read.append(n) or np.ones(1 << 20, "u1") for n in range(100))

@@ -13,6 +13,7 @@ from benchmarks.jobs import GIB, KIB, MIB, sums_to_input
 _SIZES = {
     "256 B": (256, 500 * 256),
     "16 KiB": (16 * KIB, 8 * MIB),
+    "200 KiB": (200 * KIB, 40 * MIB),
     "1 MiB": (MIB, 64 * MIB),
     "16 MiB": (16 * MIB, 128 * MIB),
 }

@@ -50,7 +50,7 @@ from gpupool.coordinator.relay import Relay
 from gpupool.coordinator.scheduler import Scheduler
 from gpupool.coordinator.supervisor import Config, Supervisor
 from gpupool.coordinator.worker import Worker
-from gpupool.errors import CrashError, HangError, PoolClosedError, locate
+from gpupool.errors import CrashError, HangError, PoolClosedError, duplicate, locate
 from gpupool.transport.copying import Threads
 from gpupool.transport.messages import Answer, Freed, decode
 from gpupool.transport.process import Child
@@ -397,7 +397,7 @@ class Coordinator(Dispatcher):
         except BaseException as error:  # the caller must not be left waiting
             for row in filter(None, delivery.rows):
                 for single in row.singles():
-                    row.job.sink.fail(single, error)
+                    row.job.sink.fail(single, locate(duplicate(error), single.index, None))
         finally:
             report(self._delivered, delivery.chunk, start, time.monotonic())
 

@@ -145,10 +145,11 @@ class Bundle(Row):
     parts: list[Row]
 
     def __init__(
-        self, job: Job, form: list[object], columns: list[Any], sizes: list[int], index: int
+        self, job: Job, like: Parcel, columns: list[Any], sizes: list[int], index: int
     ) -> None:
-        super().__init__(job, None, sum(sizes), index)
-        self.form, self.columns, self.sizes = form, columns, sizes
+        """`like` has the form and the broadcasts of each row."""
+        super().__init__(job, like, sum(sizes), index)
+        self.like, self.columns, self.sizes = like, columns, sizes
         self.count = self.left = len(sizes)  # `left` is the sink's own
         self.parts = []
 
@@ -157,10 +158,11 @@ class Bundle(Row):
         columns, sizes = [column[:count] for column in self.columns], self.sizes[:count]
         part: Row
         if count == 1:
-            parcel = Parcel(TUPLE, [column[0] for column in columns], self.form, sizes[0])
+            leaves = [column[0] for column in columns]
+            parcel = Parcel(TUPLE, leaves, self.like.form, sizes[0], self.like.refs)
             part = Row(self.job, parcel, sizes[0], self.index)
         else:
-            part = Bundle(self.job, self.form, columns, sizes, self.index)
+            part = Bundle(self.job, self.like, columns, sizes, self.index)
         part.added, part.unwanted, part.chunk = self.added, self.unwanted, self.chunk
         part.ended = self.ended
         part.origin = origin = self.origin or self

@@ -102,7 +102,8 @@ def write(
     manner = (job.task.align, copy, job.task.on_device)
     runs: list[Run]
     if type(first := rows[0]) is Bundle:
-        runs = [([TUPLE] * first.count, writer.write_columns(first.form, first.columns, *manner))]
+        columns = writer.write_columns(first.like.form, first.columns, *manner)
+        runs = [([TUPLE] * first.count, columns)]
     else:
         runs = writer.write(parcels, *manner)
     if len(writer.memories) > 1:

@@ -23,6 +23,7 @@ from gpupool.tasks.task import Task, explained, unwrap
 from gpupool.transport.messages import Kind
 from gpupool.transport.parcels import SCALARS, TUPLE, Parcel, flat, pack_call
 from gpupool.transport.segments import Access, Broadcast, Ref
+from gpupool.transport.tables import is_one_value
 
 Reject: TypeAlias = Callable[[int, BaseException], None]  # for an item that makes no row
 
@@ -85,12 +86,7 @@ class Intake:
         if parcel is None:
             with explained("an argument"):
                 parcel = pack_call(args, kwargs, self.any_order)
-        job = self._usual
-        if parcel.refs or parcel.nbytes > self._engine.smallest_allocation:
-            job = self.job_for(args, kwargs, parcel.leaves)
-        elif job is None:
-            job = self._specialized(args, kwargs, parcel)
-        row = Row(job, parcel, parcel.nbytes, index)
+        row = Row(self._job_of(args, kwargs, parcel), parcel, parcel.nbytes, index)
         if parcel.refs:
             row.reach = parcel.reach
         if snapshot:
@@ -128,27 +124,27 @@ class Intake:
         if not (calls[0] and first and first.nbytes < _BUNDLED_BYTES):
             return None
         columns = list(zip(*calls, strict=True))
+        for at, leaf in enumerate(first.leaves):
+            if type(leaf) is Ref:
+                if leaf.access != Access.BROADCAST or not is_one_value(columns[at]):
+                    return None
+                columns[at] = (leaf,) * len(calls)
         traits = itertools.chain.from_iterable(map(self._traits, columns))
         varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
         looks = list(zip(*varying, strict=True)) or [()]
-        sizes, job = {}, self._usual
+        sizes, jobs = {}, set()
         for look, args in dict(zip(looks, calls, strict=False)).items():
             parcel = flat(TUPLE, args, self.any_order)
-            if (
-                not parcel
-                or parcel.refs
-                or parcel.nbytes >= _BUNDLED_BYTES
-                or parcel.form != first.form
-            ):
+            if not parcel or parcel.nbytes >= _BUNDLED_BYTES or parcel.form != first.form:
                 return None
-            if self._template:
-                own = self._specialized(args, None, parcel)
-                if own is not (job := job or own):
-                    return None
+            if len(parcel.refs) != len(first.refs):
+                return None
+            jobs.add(id(job := self._job_of(args, None, parcel)))
             sizes[look] = parcel.nbytes
-        assert job is not None
+        if len(jobs) > 1:
+            return None
         each = list(map(sizes.__getitem__, looks)) if varying else [first.nbytes] * len(calls)
-        return Bundle(job, first.form, columns, each, index)
+        return Bundle(job, first, columns, each, index)
 
     def _traits(self, column: tuple[Any, ...]) -> list[list[Any]]:
         """All that tells one row's argument from another's, for packing it and finding its job."""
@@ -163,10 +159,12 @@ class Intake:
             traits.append(list(map(_STRIDES, column)))
         return traits
 
-    def _specialized(
-        self, args: Sequence[Any], kwargs: dict[str, Any] | None, parcel: Parcel
-    ) -> Job:
-        """A row of arrays just like the last one's needs no new signature."""
+    def _job_of(self, args: Sequence[Any], kwargs: dict[str, Any] | None, parcel: Parcel) -> Job:
+        if parcel.refs or parcel.nbytes > self._engine.smallest_allocation:
+            return self.job_for(args, kwargs, parcel.leaves)
+        if self._usual:
+            return self._usual
+        # A row of arrays just like the last one's needs no new signature.
         form, shapes, job = self._last
         if job and parcel.form == form and [x.shape for x in parcel.leaves] == shapes:
             return job

@@ -80,7 +80,7 @@ class Kernel:
         return [Path(self.path).parent, *folders]
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        """In the worker: turn one call's arguments into the kernel's. For subclasses."""
+        """In the worker: the kernel's arguments for one call. It reads no array's content."""
         return Call(args, kwargs, self.shape, self.grid)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,8 @@ class Task:
         self.nbytes = code.nbytes + bound.nbytes
         self.on_device = kind in (Kind.ON_DEVICE, Kind.KERNEL)
         self.needs_fp64 = kind is Kind.KERNEL and function.needs_fp64
-        merges = kind is Kind.KERNEL and function.elementwise
+        has_arrays = any(isinstance(leaf, np.ndarray | Ref) for leaf in bound.leaves)
+        merges = kind is Kind.KERNEL and function.elementwise and not has_arrays
         self.align = DENSE if merges else ALIGN
         code_leaves, bound_leaves = _freeze(code.leaves), _freeze(bound.leaves)
         self.refs = tuple(leaf for leaf in code_leaves + bound_leaves if type(leaf) is Ref)

@@ -17,12 +17,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, Parcel, Skeleton
-from gpupool.transport.segments import Array, Mapping, Shape
+from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, SCALARS, Parcel, Skeleton
+from gpupool.transport.segments import Array, Mapping, Ref, Shape
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
 LARGE = 1 << 20  # results that take less than this together each own their memory
-DENSE = 1  # the `align` that leaves no gaps
+DENSE = 1  # the `align` that leaves no gaps, for rows that one launch can take end to end
 _WORTH_HUGE_PAGES = 256 << 10
 
 Run: TypeAlias = tuple[Sequence[Skeleton], list[Any]]  # a skeleton per row; described columns
@@ -40,6 +40,14 @@ def round_up(nbytes: int, align: int = ALIGN) -> int:
 def is_native(dtype: np.dtype[Any]) -> bool:
     # `isnative` overlooks a field that is a subarray.
     return dtype.isnative and (dtype.names is None or dtype == dtype.newbyteorder("="))
+
+
+def is_one_value(column: Sequence[Any]) -> bool:
+    first = column[0]
+    if all(map(operator.is_, column, repeat(first))):
+        return True
+    alike = type(first) in SCALARS | {str} and set(map(type, column)) == {type(first)}
+    return alike and all(map(repr(first).__eq__, map(repr, column)))  # since 0.0 == -0.0
 
 
 class Stack:
@@ -147,7 +155,12 @@ class Writer:
     ) -> list[Any]:
         """Copy in rows of this form, whose leaves are given by column. Gives their description."""
         columns: list[Any] = []
-        for dtype, values in zip(form[1:], leaves, strict=True):
+        given = list(zip(form[1:], leaves, strict=True))
+        if align == DENSE:
+            others = [values for dtype, values in given if dtype is ATOM]
+            if not all(type(values[0]) is not Ref and is_one_value(values) for values in others):
+                align = ALIGN
+        for dtype, values in given:
             if dtype is ATOM:
                 columns.append(_describe_scalars(values))
                 continue

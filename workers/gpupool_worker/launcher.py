@@ -11,11 +11,10 @@ import numpy as np
 
 from gpupool.errors import too_large
 from gpupool.tasks.binding import Launch, Output
-from gpupool.tasks.kernel import Kernel
 from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Skeleton, unpack_call
 from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
-from gpupool.transport.tables import DENSE, Stack, rows_of
+from gpupool.transport.tables import DENSE, Stack, is_one_value, rows_of
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
@@ -52,16 +51,15 @@ class Launcher:
 
         count = len(skeletons)
         together = count > 1 and not any(block.targets for block in flight.work.blocks or ())
-        mergeable = together and prepared.kernel.elementwise and _all_scalars(task.bound)
-        if mergeable and self._merge(flight, prepared, bind, skeletons, columns):
+        if together and self._merge(flight, prepared, bind, skeletons, columns):
             return
         if count < FEWEST_ROWS or flight.starved or not together:
             self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
             rows = zip(skeletons, rows_of(_values(columns), count), strict=True)
             self._launch_each(flight, prepared, [_attempt(bind, *row) for row in rows])
             return
-        alike = all(c.uniform if type(c) is Stack else _one_scalar(c) for c in columns)
-        alike = alike and set(skeletons) == {TUPLE} and type(prepared.kernel) is Kernel
+        alike = all(c.uniform if type(c) is Stack else is_one_value(c) for c in columns)
+        alike = alike and set(skeletons) == {TUPLE}
         for start in range(0, count, SLAB_ROWS):
             part = slice(start, start + SLAB_ROWS)
             given = [column[part] for column in columns]
@@ -181,8 +179,7 @@ class Launcher:
     ) -> bool:
         """Launch an element-wise kernel once over all the rows, if they allow it."""
         stacks = [column for column in columns if isinstance(column, Stack)]
-        others = [column for column in columns if not isinstance(column, Stack)]
-        if not stacks or not all(map(_one_scalar, others)) or len(set(skeletons)) > 1:
+        if not stacks or stacks[0].align != DENSE or len(set(skeletons)) > 1:
             return False
         shapes = stacks[0].shapes
         if () in shapes or any(stack.shapes != shapes for stack in stacks):
@@ -217,12 +214,3 @@ def _attempt(bind: _Bind, *row: Any) -> Any:
 
 def _nbytes(output: Array | Output) -> int:
     return math.prod(output.shape) * output.dtype.itemsize
-
-
-def _all_scalars(values: Sequence[Any]) -> bool:
-    return not any(isinstance(value, np.ndarray) for value in values)
-
-
-def _one_scalar(column: list[Any]) -> bool:
-    # By their text, since 1 == 1.0 == True and 0.0 == -0.0
-    return _all_scalars(column) and len(set(map(repr, column))) == 1
