@@ -95,7 +95,10 @@ def too_large(task: str, nbytes: int, limit: int) -> DeviceError:
 
 def duplicate(error: E) -> E:
     """A copy that another row can have, and add its own notes to."""
-    twin = copy.copy(error).with_traceback(error.__traceback__)
+    try:
+        twin = copy.copy(error).with_traceback(error.__traceback__)
+    except Exception:  # its constructor takes other arguments than it keeps
+        twin = type(error).__new__(type(error), *error.args).with_traceback(error.__traceback__)
     # Once Dask has set tblib up, a copy shares even its attributes' dict.
     twin.__dict__ = vars(error) | {"__notes__": [*getattr(error, "__notes__", ())]}
     return twin

@@ -176,13 +176,21 @@ def test_many_threads_copy_any_mixture_of_arrays(monkeypatch, refused):
     threads.close(10)
 
 
-def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch):
-    def no_memory(*args):
-        raise MemoryError
+class Refusal(Exception):
+    def __init__(self, what, *, why):
+        super().__init__(f"{what}: {why}")
+
+
+@pytest.mark.parametrize("step", ["write", "deliver"])
+@pytest.mark.parametrize("error", [MemoryError, lambda: Refusal("a copy", why="no room")])
+def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch, step, error):
+    def fail(*args):
+        raise error()
 
     pickling_support.install(MemoryError)  # as importing Dask does
     with gpupool.Pool([cpu]) as pool:
         pool.map(abs, range(ROWS))
-        monkeypatch.setattr(staging, "write", no_memory)
+        monkeypatch.setattr(staging, step, fail)
         errors = pool.map(abs, range(ROWS), return_exceptions=True)
+    assert {repr(e) for e in errors} == {repr(error())}
     assert [e.__notes__ for e in errors] == [[f"gpupool: raised by item {n}"] for n in range(ROWS)]
