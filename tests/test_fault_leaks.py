@@ -24,7 +24,7 @@ def test_descriptor():
     os.eventfd(0)
 
 def test_mapping():
-    fd = os.memfd_create("leak")
+    fd = linux.memfd("leak")
     linux.map_memory(fd, 4096)
     os.close(fd)
 

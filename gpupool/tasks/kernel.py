@@ -75,9 +75,7 @@ class Kernel:
         return not given and not may_see_the_grid(self.source, name, self.options)
 
     def _include_folders(self) -> list[Path]:
-        pairs = zip(self.options, (*self.options[1:], ""), strict=False)
-        folders = [Path(option[2:] or after) for option, after in pairs if option.startswith("-I")]
-        return [Path(self.path).parent, *folders]
+        return [Path(self.path).parent, *separate_includes(self.options)[0]]
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """In the worker: the kernel's arguments for one call. It reads no array's content."""
@@ -128,6 +126,17 @@ class Local:
 
 def split_options(options: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(shlex.split(options) if isinstance(options, str) else map(str, options))
+
+
+def separate_includes(options: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """The folders that -I names, and the other options."""
+    folders, others, remaining = [], [], iter(options)
+    for option in remaining:
+        if option.startswith("-I"):
+            folders.append(Path(option[2:] or next(remaining, "")))
+        else:
+            others.append(option)
+    return folders, others
 
 
 def _headers(source: str, folders: list[Path]) -> list[bytes]:

@@ -15,7 +15,7 @@ import pyopencl.tools
 
 from gpupool.devices import quirks
 from gpupool.devices.info import DeviceInfo
-from gpupool.tasks.kernel import split_options
+from gpupool.tasks.kernel import separate_includes, split_options
 from gpupool.transport.messages import Setup
 from gpupool.transport.status import PHASE, Phase
 from gpupool_worker import cache
@@ -145,13 +145,9 @@ def include(folder: Path) -> tuple[str, ...]:
     return "-I", str(folder)
 
 
-def _with_aliases(options: Sequence[str]) -> Iterator[str]:
-    remaining = iter(options)
-    for option in remaining:
-        if option.startswith("-I"):
-            yield from include(Path(option[2:] or next(remaining, "")))
-        else:
-            yield option
+def _with_aliases(options: Sequence[str]) -> list[str]:
+    folders, others = separate_includes(options)
+    return [*(word for folder in folders for word in include(folder)), *others]
 
 
 _aliases: dict[Path, str] = {}
