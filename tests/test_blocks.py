@@ -330,3 +330,20 @@ def test_a_task_cannot_spoil_its_neighbours_halo(every):
     with pytest.raises(ValueError, match="read-only"):
         every.map_blocks(increment, shared, halo=2, block=5)
     assert not shared.any()
+
+
+@pytest.mark.parametrize("block", [10, 20_001])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_kernels_functions_see_their_own_block(pool, block, shared):
+    kernel = gpupool.Kernel("""kernel void place(global const int *x, int start, global int *y) {
+        y[get_global_id(0)] = x[get_global_id(0)] + start + get_global_id(0);
+    }""")
+    task = partial(kernel, start=lambda: getattr(gpupool.current().block, "start", -7))
+    x = np.zeros(block * (300 if block == 10 else 40) + 3, np.int32)
+    for _ in range(2):
+        out = pool.empty(len(x), np.int32) if shared else None
+        assert np.array_equal(pool.map_blocks(task, x, block=block, out=out), np.arange(len(x)))
+        pool.map_blocks(abs, x, block=block)
+        assert pool.submit(task, x[:1]).result() == [-7]
+    firsts = pool.map_reduce(task, x, block=block, combine=lambda a, b: np.append(a, b))
+    assert np.array_equal(firsts, np.arange(len(x)))

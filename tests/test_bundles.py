@@ -1,6 +1,7 @@
 """Like rows of a `map` travel as one, and no row may be able to tell."""
 
 import functools
+import math
 import os
 import signal
 import time
@@ -88,6 +89,32 @@ def test_a_failed_row_with_a_broadcast_runs_again_and_then_frees_it(cpu, tmp_pat
         assert pool.map(crash_once, range(ROWS), table) == list(range(7, ROWS + 7))
         pool.release(table)
         assert eventually(lambda: segment() is None)
+
+
+@pytest.mark.parametrize("kept", ["returned", "raised"])
+def test_a_kept_error_does_not_keep_a_released_broadcast(pool, kept):
+    table = pool.broadcast(np.ones(3))
+    segment = weakref.ref(table.ref.segment)
+    task, keeps = lambda n, table: 1 / (n - 300), kept == "returned"
+    try:
+        error = pool.map(task, range(3 * ROWS), table, return_exceptions=keeps)[300]
+    except ZeroDivisionError as raised:
+        error = raised
+    pool.release(table)
+    assert eventually(lambda: segment() is None, 5)
+    assert isinstance(error, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("kind", [float, np.float32])
+def test_rows_that_differ_in_the_sign_of_a_nan_are_told_apart(pool, kind):
+    source = """kernel void sign_of(global const float *x, float a, global float *y) {
+        y[get_global_id(0)] = copysign(x[get_global_id(0)], a);
+    }"""
+    by_value = gpupool.fuse(lambda x, a: x * math.copysign(1, a))
+    for task in (gpupool.Kernel(source), gpupool.fuse(np.copysign), by_value):
+        for _ in range(2):
+            results = pool.map(task, np.ones((100, 2), "f4"), [kind("nan"), -kind("nan")] * 50)
+            assert [y[0] for y in results] == [1, -1] * 50
 
 
 @pytest.mark.parametrize("length", [33, 20_001])

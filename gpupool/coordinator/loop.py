@@ -421,7 +421,7 @@ class Coordinator(Dispatcher):
 
     def _let_go(self, rows: list[Row]) -> None:
         for row in rows:
-            row.parcel = None
+            row.let_go()
         self._refund(sum([row.held for row in rows if row.added]))
 
     def _refund(self, held: int) -> None:

@@ -134,6 +134,10 @@ class Row:
     def singles(self) -> list[Row]:
         return [self]
 
+    def let_go(self) -> None:
+        """Of its arguments. A failed row's exception may keep the row itself for long."""
+        self.parcel = None
+
 
 class Bundle(Row):
     """Consecutive rows of one form. They cost one row's bookkeeping while all goes well.
@@ -145,11 +149,11 @@ class Bundle(Row):
     parts: list[Row]
 
     def __init__(
-        self, job: Job, like: Parcel, columns: list[Any], sizes: list[int], index: int
+        self, job: Job, like: Parcel | None, columns: list[Any], sizes: list[int], index: int
     ) -> None:
         """`like` has the form and the broadcasts of each row."""
         super().__init__(job, like, sum(sizes), index)
-        self.like, self.columns, self.sizes = like, columns, sizes
+        self.columns, self.sizes = columns, sizes
         self.count = self.left = len(sizes)  # `left` is the sink's own
         self.parts = []
 
@@ -157,12 +161,13 @@ class Bundle(Row):
         """Remove the first rows, and give them as a row or a bundle."""
         columns, sizes = [column[:count] for column in self.columns], self.sizes[:count]
         part: Row
+        like = self.parcel
         if count == 1:
             leaves = [column[0] for column in columns]
-            parcel = Parcel(TUPLE, leaves, self.like.form, sizes[0], self.like.refs)
+            parcel = like and Parcel(TUPLE, leaves, like.form, sizes[0], like.refs)
             part = Row(self.job, parcel, sizes[0], self.index)
         else:
-            part = Bundle(self.job, self.like, columns, sizes, self.index)
+            part = Bundle(self.job, like, columns, sizes, self.index)
         part.added, part.unwanted, part.chunk = self.added, self.unwanted, self.chunk
         part.ended = self.ended
         part.origin = origin = self.origin or self
@@ -173,7 +178,11 @@ class Bundle(Row):
         self.count -= count
         if not self.count:
             self.ended, self.chunk = True, None
+            self.let_go()
         return part
+
+    def let_go(self) -> None:
+        self.parcel, self.columns = None, []
 
     def singles(self) -> list[Row]:
         return [self.take(1) for _ in range(self.count)]

@@ -102,7 +102,7 @@ def write(
     manner = (job.task.align, copy, job.task.on_device)
     runs: list[Run]
     if type(first := rows[0]) is Bundle:
-        columns = writer.write_columns(first.like.form, first.columns, *manner)
+        columns = writer.write_columns(parcels[0].form, first.columns, *manner)
         runs = [([TUPLE] * first.count, columns)]
     else:
         runs = writer.write(parcels, *manner)

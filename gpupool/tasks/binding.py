@@ -14,7 +14,7 @@ import numpy as np
 
 from gpupool.tasks.kernel import Call, Kernel, Local
 from gpupool.tasks.parameters import Parameter
-from gpupool.transport.parcels import NUMPY_SCALARS
+from gpupool.transport.parcels import NUMPY_SCALARS, exactly
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import is_native
 
@@ -108,10 +108,8 @@ class Binding:
                 if not is_native(value.dtype):
                     return None
                 key.append((value.shape, value.dtype, self._is_broadcast(value)))
-            elif kind in (int, float):
-                key.append(repr(value))  # since 1 == 1.0 and 0.0 == -0.0
-            elif kind in NUMPY_SCALARS:
-                key.append((kind, bytes(value.data)))
+            elif kind in (int, float) or kind in NUMPY_SCALARS:
+                key.append(exactly(value))
             else:
                 return None
         return tuple(key)

@@ -31,6 +31,12 @@ SCALARS = NUMPY_SCALARS | {int, float, bool, complex, type(None), type(...)}
 ATOM = object()  # in a form, stands for a leaf that is not copied as an array
 
 
+def exactly(scalar: Any) -> tuple[type, Any]:
+    """Equal only for the same type and bits. By value, 1 == 1.0 == True and 0.0 == -0.0."""
+    has_bits = isinstance(scalar, (float, complex, np.generic))
+    return type(scalar), np.asarray(scalar).tobytes() if has_bits else scalar
+
+
 class Parcel:
     """`form` is equal for parcels that can share a run; `nbytes` bounds the staging needed."""
 

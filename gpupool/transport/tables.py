@@ -17,7 +17,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupool.transport.parcels import ALIGN, ATOM, BARE, NUMPY_SCALARS, SCALARS, Parcel, Skeleton
+from gpupool.transport.parcels import (
+    ALIGN,
+    ATOM,
+    BARE,
+    NUMPY_SCALARS,
+    SCALARS,
+    Parcel,
+    Skeleton,
+    exactly,
+)
 from gpupool.transport.segments import Array, Mapping, Ref, Shape
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
@@ -46,8 +55,8 @@ def is_one_value(column: Sequence[Any]) -> bool:
     first = column[0]
     if all(map(operator.is_, column, repeat(first))):
         return True
-    alike = type(first) in SCALARS | {str} and set(map(type, column)) == {type(first)}
-    return alike and all(map(repr(first).__eq__, map(repr, column)))  # since 0.0 == -0.0
+    is_scalar = type(first) in SCALARS or type(first) is str
+    return is_scalar and all(map(exactly(first).__eq__, map(exactly, column)))
 
 
 class Stack:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from operator import is_
 from typing import Any, TypeAlias
 
@@ -20,10 +21,10 @@ from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
-from gpupool_worker.slabs import FEWEST_ROWS, SLAB_ROWS, Column, Slabs
+from gpupool_worker.slabs import FEWEST_ROWS, SLAB_ROWS, Slabs
 from gpupool_worker.transfers import Transfers
 
-_Bind: TypeAlias = Callable[[Skeleton, Sequence[Any]], Launch]
+_Launches: TypeAlias = Callable[[Sequence[Skeleton], list[Any]], Iterator[Any]]
 
 
 class Launcher:
@@ -43,52 +44,59 @@ class Launcher:
         """Run the rows of one run."""
         prepared: Prepared = task.prepared
         bound_args, bound_kwargs = self._residents.bound(task, private=False)
+        blocks = flight.work.blocks
 
-        def bind(skeleton: Skeleton, leaves: Sequence[Any]) -> Launch:
-            args, kwargs = unpack_call(skeleton, leaves)
-            call = prepared.kernel.arrange((*bound_args, *args), bound_kwargs | kwargs)
-            return prepared.binding.bind(call)
+        def bind(position: int, skeleton: Skeleton, leaves: Sequence[Any]) -> Launch | Exception:
+            self._device.block = blocks[position].span if blocks else None
+            try:
+                args, kwargs = unpack_call(skeleton, leaves)
+                call = prepared.kernel.arrange((*bound_args, *args), bound_kwargs | kwargs)
+                return prepared.binding.bind(call)
+            except Exception as error:
+                return error
 
-        count = len(skeletons)
-        together = count > 1 and not any(block.targets for block in flight.work.blocks or ())
-        if together and self._merge(flight, prepared, bind, skeletons, columns):
-            return
-        if count < FEWEST_ROWS or flight.starved or not together:
+        def launches(skeletons: Sequence[Skeleton], values: list[Any]) -> Iterator[Any]:
+            """Each row's launch, or its error."""
             self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
-            rows = zip(skeletons, rows_of(_values(columns), count), strict=True)
-            self._launch_each(flight, prepared, [_attempt(bind, *row) for row in rows])
+            return map(bind, count(flight.begun), skeletons, rows_of(values, len(skeletons)))
+
+        together = len(skeletons) > 1 and not any(block.targets for block in blocks or ())
+        if together and self._merge(flight, prepared, launches, skeletons, columns):
+            return
+        if len(skeletons) < FEWEST_ROWS or not together:
+            self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
             return
         alike = all(c.uniform if type(c) is Stack else is_one_value(c) for c in columns)
         alike = alike and set(skeletons) == {TUPLE}
-        for start in range(0, count, SLAB_ROWS):
-            part = slice(start, start + SLAB_ROWS)
-            given = [column[part] for column in columns]
-            self._launch_together(flight, prepared, bind, skeletons[part], given, alike)
+        for start in range(0, len(skeletons), SLAB_ROWS):
+            if flight.begun < flight.limit:
+                part = slice(start, start + SLAB_ROWS)
+                given = [column[part] for column in columns]
+                self._launch_together(flight, prepared, launches, skeletons[part], given, alike)
 
     def _launch_together(
         self,
         flight: Flight,
         prepared: Prepared,
-        bind: _Bind,
+        launches: _Launches,
         skeletons: Sequence[Skeleton],
         columns: list[Any],
         alike: bool,
     ) -> None:
         """Out of slabs if the rows allow it. `alike` rows differ only in their arrays' content."""
-        count, values = len(skeletons), _values(columns)
+        rows, values = len(skeletons), _values(columns)
+        # A launch has arrays, and a slab needs the stack that they lie in.
         stacks = {id(v[0]): (c, v) for c, v in zip(columns, values, strict=True) if c is not v}
-        rows = zip(skeletons, rows_of(values, count), strict=True)
-        self._device.page[PHASE] = Phase.RUN
-        first = _attempt(bind, *next(rows))
-        arguments: list[Column] | None = None
+        first = next(others := launches(skeletons, values))
         if alike and type(first) is Launch and first.repeats:
             arguments = [
-                stacks[id(x)][0] if id(x) in stacks else [x] * count for x in first.arguments
+                stacks[id(x)][0] if id(x) in stacks else [x] * rows for x in first.arguments
             ]
-            if self.slabs.launch(flight, prepared, [first] * count, arguments):
-                return
-        each = [first, *(_attempt(bind, *row) for row in rows)]
-        if arguments is None and all(type(launch) is Launch for launch in each):
+            if not self.slabs.launch(flight, prepared, [first] * rows, arguments):
+                self._launch_each(flight, prepared, [first, *others])
+            return
+        each = [first, *others]
+        if all(type(launch) is Launch for launch in each):
             arguments = []
             for column in zip(*[launch.arguments for launch in each], strict=True):
                 stack, arrays = stacks.get(id(column[0]), (None, ()))
@@ -173,7 +181,7 @@ class Launcher:
         self,
         flight: Flight,
         prepared: Prepared,
-        bind: _Bind,
+        launches: _Launches,
         skeletons: Sequence[Skeleton],
         columns: list[Any],
     ) -> bool:
@@ -185,8 +193,10 @@ class Launcher:
         if () in shapes or any(stack.shapes != shapes for stack in stacks):
             return False
         leaves = [c.memory.view(c.dtype) if isinstance(c, Stack) else c[0] for c in columns]
+        launch = next(launches(skeletons[:1], [[leaf] for leaf in leaves]))
+        if isinstance(launch, Exception):
+            return False
         try:
-            launch = bind(skeletons[0], leaves)
             outputs = [launch.arguments[index] for index in prepared.returned]
             flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
             if launch.finish or any(output.shape != flat_shape for output in outputs):
@@ -202,14 +212,6 @@ class Launcher:
 
 def _values(columns: list[Any]) -> list[Any]:
     return [column.arrays() if type(column) is Stack else column for column in columns]
-
-
-def _attempt(bind: _Bind, *row: Any) -> Any:
-    """The row's launch, or its error."""
-    try:
-        return bind(*row)
-    except Exception as error:
-        return error
 
 
 def _nbytes(output: Array | Output) -> int:

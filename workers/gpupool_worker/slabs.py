@@ -16,7 +16,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,7 +79,7 @@ class Slabs:
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
     ) -> bool:
         """False if the rows must go one by one."""
-        if len(launches) < FEWEST_ROWS or self._device.device.simulator or flight.starved:
+        if len(launches) < FEWEST_ROWS or self._device.device.simulator:
             return False
         stacks = {}
         for index, column in enumerate(columns):
@@ -173,7 +173,9 @@ class Slabs:
         self._device.page[PHASE] = Phase.RUN
         # zip sets a row's arguments and then launches it, with no Python between.
         rows = zip(*steps, map(prepared.enqueue, repeat(queue), launches), strict=True)
-        (*_, (first, _)), (*_, (_, last)) = next(rows), deque(rows, 1)[0]
+        events = map(itemgetter(-1), rows)
+        first, _ = next(events)
+        _, last = deque(events, 1).pop()  # the others' events are dropped as they come
         flight.track(queue, last, "compute" * timed, first)
         for index, result in results.items():
             if index in wrapped:

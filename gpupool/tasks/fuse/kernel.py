@@ -13,8 +13,9 @@ from gpupool.tasks.fuse.shapes import Axes, Shape, shape_of, size_of
 from gpupool.tasks.fuse.source import LANES, TILE, generate
 from gpupool.tasks.kernel import Call, Kernel
 
-# A driver's work-groups must divide the grid, so a prime size would run 20 times slower.
-_GRID_MULTIPLE = 4 * LANES
+# A driver's work-groups must divide the grid, so a prime size would run 20 times slower. And PoCL
+# compiles anew for each size of group that it picks, so grids should leave it few to pick from.
+_FINEST_GRID, _COARSEST_GRID = 4 * LANES, 4096
 
 
 class FusedKernel(Kernel):
@@ -62,7 +63,10 @@ class FusedKernel(Kernel):
                 values[name] = np.array([slots[slot] for slot in members])
         items = max(map(prod, shapes.values()))
         finish = None if self._result is None else partial(self._finish, slots, self._result)
-        return Call((), values, shapes, items + -items % _GRID_MULTIPLE, finish)
+        multiple = _FINEST_GRID
+        if self.local is None:
+            multiple = min(max(multiple, 1 << (items - 1).bit_length()), _COARSEST_GRID)
+        return Call((), values, shapes, items + -items % multiple, finish)
 
     def _finish(self, slots: list[Any], result: int, *outputs: Any) -> Any:
         self._host.finish(slots, zip(self._output_slots, outputs, strict=True))

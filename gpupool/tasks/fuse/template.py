@@ -15,6 +15,7 @@ from gpupool.tasks.fuse.shapes import axes_of
 from gpupool.tasks.fuse.symbols import NUMBERS
 from gpupool.tasks.fuse.trace import SETTINGS, trace
 from gpupool.tasks.kernel import Kernel, Template
+from gpupool.transport.parcels import exactly
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,7 +58,7 @@ def _type_key(value: Any) -> tuple[Any, ...]:
 
 def _value_key(value: Any) -> tuple[Any, ...]:
     if isinstance(value, NUMBERS):
-        return type(value), repr(value)  # unlike ==, this tells -0.0 from 0.0
+        return exactly(value)
     return _type_key(value), getattr(value, "shape", None)
 
 
