@@ -17,7 +17,7 @@ from gpupool.jobs.futures import FutureSink, TaskFuture
 from gpupool.jobs.inputs import zipped
 from gpupool.jobs.intake import Intake, Settings
 from gpupool.jobs.progress import Progress, showing
-from gpupool.tasks.task import unwrap
+from gpupool.tasks.task import unwrap_scalars
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class Batch:
         return [e for e in raised if isinstance(e, Exception) and type(e) is not CancelledError]
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
-        unwrap(fn)
+        fn, args, kwargs = unwrap_scalars(fn, args, kwargs)
         return self._submit(functools.partial(self._intake, fn), args, kwargs)
 
     def map(self, fn: Callable[..., T], /, *iterables: Iterable[Any]) -> list[TaskFuture[T]]:

@@ -26,7 +26,7 @@ from gpupool.jobs.inputs import is_stored, zipped
 from gpupool.jobs.intake import Intake, Settings
 from gpupool.jobs.progress import Progress
 from gpupool.jobs.stream import Stream, Window
-from gpupool.tasks.task import unwrap
+from gpupool.tasks.task import unwrap, unwrap_scalars
 from gpupool.transport.segments import Array, Broadcast, segment_of, shared_zeros
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class CommonCalls(abc.ABC, Generic[V]):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
         """Start one call. Its arguments are copied, so their buffers can be reused at once."""
         engine = self._engine()
-        unwrap(fn)
+        fn, args, kwargs = unwrap_scalars(fn, args, kwargs)
         future: TaskFuture[T] = TaskFuture(engine.coordinator)
         try:
             row = Intake(engine, fn, self._settings, _FUTURES).row(

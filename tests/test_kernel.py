@@ -373,6 +373,23 @@ def test_other_refusals(pool):
         run(pool, Kernel("float half_of(float x) { return x / 2; }"), X)
 
 
+def test_tasks_that_share_a_kernel_keep_their_own_bound_values(pool):
+    kernel, ones = Kernel(BLEND), np.ones_like(X)
+    tasks = [partial(kernel, t=t / 8, b=ones * t) for t in range(8)]
+    tasks += [partial(partial(kernel, t=9), t=t / 8) for t in range(8)]
+    futures = [pool.submit(task, X, b=ones * (n % 8)) for n, task in enumerate(tasks * 3)]
+    for n, future in enumerate(futures):
+        t = n % 8
+        assert np.array_equal(future.result(), (1 - t / 8) * X + t / 8 * t)
+
+
+def test_a_calls_own_arguments_follow_and_override_bound_scalars(pool):
+    task = partial(lambda *args, **kwargs: (args, kwargs), 1, None, a=2.5, b=3)
+    with pool.batch() as batch:
+        for submit in (pool.submit, batch.submit):
+            assert submit(task, "x", b=4, fn=5).result() == task("x", b=4, fn=5)
+
+
 def test_one_source_may_hold_several_kernels(pool):
     assert_equal(run(pool, Kernel(BLEND + DOUBLE, "twice"), X), 2 * X)
     with pytest.raises(ValueError, match=r"several kernels.*blend"):

@@ -115,7 +115,10 @@ class Intake:
             if len(batch) >= _FEWEST_BUNDLED:
                 with contextlib.suppress(Exception):  # one by one, the row at fault gets it
                     bundle = self._bundle(batch, start)
-            yield from [bundle] if bundle else self.rows(batch, False, reject, start)
+            rows: Iterable[Row] = [bundle] if bundle else self.rows(batch, False, reject, start)
+            if self._template:  # a chunk has one kernel, so rows of mixed dtypes would go singly
+                rows = sorted(rows, key=lambda row: row.job.task.id)
+            yield from rows
             start += len(batch)
 
     def _bundle(self, calls: list[Sequence[Any]], index: int) -> Bundle | None:

@@ -18,7 +18,7 @@ import xxhash
 from gpupool.tasks.kernel import Kernel
 from gpupool.tasks.on_device import wants_device_arrays
 from gpupool.transport.messages import Kind, Resident
-from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Pickler, pack_call
+from gpupool.transport.parcels import ALIGN, SCALARS, TUPLE, Parcel, Pickler, pack_call
 from gpupool.transport.segments import (
     Access,
     Ref,
@@ -137,6 +137,16 @@ def unwrap(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         function = function.func
     if not callable(function):
         raise TypeError(f"a task must be callable, but this is a {type(function).__name__}.")
+    return function, args, kwargs
+
+
+def unwrap_scalars(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """One call, with the scalars that `partial` binds as its own: new ones would be a new task."""
+    inner, bound, named = unwrap(function)
+    if inner is not function and SCALARS.issuperset(map(type, (*bound, *named.values()))):
+        return inner, bound + args, named | kwargs
     return function, args, kwargs
 
 

@@ -109,7 +109,7 @@ class _StatePickler(Pickler):
             return _past_event, ()
         if isinstance(obj, Program):
             kernels = {name: x for name, x in vars(obj).items() if isinstance(x, cl.Kernel)}
-            return _build, (*obj.recipe, {k: vars(x).get("arg_types") for k, x in kernels.items()})
+            return _build, (*obj._recipe, {k: vars(x).get("arg_types") for k, x in kernels.items()})
         if isinstance(obj, cl.Kernel) and (program := device.program_of(obj)):
             return getattr, (program, obj.function_name)
         if type(obj) is pyopencl.elementwise.ElementwiseKernel:

@@ -30,7 +30,8 @@ class Program:
     """A built program. Its kernels are attributes, each made once."""
 
     def __init__(self, program: Any, recipe: tuple[str, tuple[str, ...]]) -> None:
-        self.program, self.recipe = program, recipe
+        self.program, self._recipe = program, recipe  # other names are left for kernels
+        self._opened: dict[str, Any] = {}  # what `Kernel` tasks share, by kernel name
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

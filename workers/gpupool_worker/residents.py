@@ -80,9 +80,8 @@ class Residents:
         return np.frombuffer(self._pinned(segment_id, pin).data, np.uint8, size, start)
 
     def writer(self, region: messages.Region, pin: bool) -> Writer:
-        memory, segment = self.memory(region, pin), self._segments[region[0]]
-        is_touched = segment.pinned and self._transfers.overlaps
-        return Writer(memory, None if is_touched else (segment.mapping, region[1]))
+        memory, mapping = self.memory(region, pin), self._unpinned(region[0])
+        return Writer(memory, (mapping, region[1]) if mapping else None)
 
     def resolve(self, leaf: Any, pin: bool = False) -> Any:
         if type(leaf) is not Ref:
@@ -104,7 +103,11 @@ class Residents:
         wanted = [((rows, *ref.shape[1:]), ref.dtype) for ref in block.targets]
         if [(result.shape, result.dtype) for result in results] != wanted:
             return []
-        return [self.resolve(ref, pin=True) for ref in block.targets]
+        targets = [self.resolve(ref, pin=True) for ref in block.targets]
+        for ref in block.targets:
+            if mapping := self._unpinned(ref.segment_id):
+                mapping.touch(ref.offset, ref.nbytes)
+        return targets
 
     def task(self, task_id: int) -> Task:
         return self._tasks[task_id]
@@ -158,6 +161,11 @@ class Residents:
             self._transfers.pin(segment_id, segment.mapping)
             segment.pinned = True
         return segment
+
+    def _unpinned(self, segment_id: int) -> Mapping | None:
+        """The segment's mapping, unless a GPU's driver has already touched all its pages."""
+        segment = self._segments[segment_id]
+        return None if segment.pinned and self._transfers.overlaps else segment.mapping
 
     def _segment(self, segment_id: int) -> _Segment:
         if segment_id not in self._segments:  # its descriptor comes by another route

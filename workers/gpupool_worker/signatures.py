@@ -59,6 +59,15 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     # NVIDIA's driver crashes when it is asked for the kernels of a program that has none.
     may_have_one = "kernel" in kernel.source or "#" in kernel.source
     name = _choose(kernel.name, _kernel_names(program) if may_have_one else [])
+    # Each value that `partial` binds makes a new task, and opening a kernel is slow.
+    if name not in program._opened:
+        program._opened[name] = _open(device, program, name)
+    compiled: Compiled = program._opened[name]
+    return compiled
+
+
+def _open(device: Device, program: Program, name: str) -> Compiled:
+    source, options = program._recipe
     handle = cl.Kernel(program.program, name)
     # A cached binary need not hold the signature, so that is cached beside it.
     entry = cache.beside(program.program, name)
@@ -118,7 +127,7 @@ def _declared(handle: Any, position: int) -> tuple[str, str, bool, str]:
 class _Prober:
     """Resolves a typedef or a struct by running a kernel that measures it."""
 
-    def __init__(self, device: Device, source: str, options: list[str]) -> None:
+    def __init__(self, device: Device, source: str, options: tuple[str, ...]) -> None:
         self._device, self._source, self._options = device, source, options
 
     def resolve(self, parameter: Parameter) -> Parameter:
