@@ -99,7 +99,7 @@ def test_a_future_ends_though_no_one_asks_for_its_result(own):
 
 
 def test_what_a_task_prints_comes_before_its_result(own, capsys):
-    for _ in range(20):
+    for _ in range(500):  # the coordinator must sometimes wake between two calls
         express(own, "print").result()
         assert capsys.readouterr().out == "printed\n"
 

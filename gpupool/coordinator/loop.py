@@ -97,6 +97,7 @@ class Coordinator(Dispatcher):
         self._lock = threading.RLock()  # a finalizer may post while its thread holds this
         self._holds: set[object] = set()
         self._asleep = self._closing = self._terminating = self._stopped = False
+        self._heard = False  # from a worker, since its output was last looked for
         self._lease: Lease | None = None
         self._lone_at = -math.inf  # when a lone row last found no lease
         self.poll = select.epoll()
@@ -220,9 +221,7 @@ class Coordinator(Dispatcher):
         # It blocks and never spins: a spinning thread would keep the GIL from the caller's.
         ticked = swept = active = time.monotonic()
         while not self._terminating:
-            if self.receive():
-                self._dispatch(self.poll.poll(0))  # what a task printed goes before its result
-            elif not self._inbox:
+            if not self.receive() and not self._inbox:
                 lending = time.monotonic() - self._lone_at < _QUIET_SECONDS
                 timed = self.scheduler.held or self.supervisor.needs_ticks or self.heap.needs_sweep
                 if timed or lending:
@@ -230,8 +229,7 @@ class Coordinator(Dispatcher):
                 else:
                     self._sleep(None, lending)
                     ticked = time.monotonic()
-                if self.receive():
-                    self._dispatch(self.poll.poll(0))
+                self.receive()
             self._take_posts()
             now = time.monotonic()
             if now - ticked >= _TICK:
@@ -252,6 +250,9 @@ class Coordinator(Dispatcher):
                 return
 
     def _act(self, now: float) -> bool:
+        while self._heard:  # what a task printed goes before its result
+            self._heard = False
+            self._dispatch(self.poll.poll(0))
         acted = False
         while actions := self.scheduler.plan(now):
             acted = True
@@ -313,6 +314,7 @@ class Coordinator(Dispatcher):
             return self._stopped
 
     def _handle(self, link: Link, message: Any, frames: list[bytes]) -> None:
+        self._heard = True
         if type(message) is Answer:
             chunks = self.scheduler.workers[link.index].chunks
             chunk = next(chunk for chunk in chunks if chunk.id == message.chunk)
