@@ -1,5 +1,6 @@
 """ClusterPool on a real Dask cluster of worker processes, on loopback."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -22,6 +23,7 @@ distributed = pytest.importorskip("distributed")
 import dask.array as da  # noqa: E402
 
 from gpupool.dask import ClusterPool  # noqa: E402
+from gpupool.dask.cluster import Cluster  # noqa: E402
 from gpupool.dask.registrar import share  # noqa: E402
 
 # Dask keeps threads, sockets and a resource tracker. `client` checks what gpupool leaves.
@@ -510,6 +512,15 @@ def test_closing_the_client_fails_the_pools_tasks(client, tmp_path):
         pid_waiting_for(tmp_path / "never")
     assert {type(future.exception(60)) for future in futures} == {gpupool.PoolClosedError}
     pool.close()
+
+
+def test_a_wait_for_dask_ends_when_its_client_closes(client):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        with distributed.Client(client.scheduler.address, set_as_default=False) as own:
+            begun = threading.Event()
+            wait = thread.submit(Cluster(own).call, lambda: begun.set() or asyncio.sleep(600))
+            assert begun.wait(60)
+        assert isinstance(wait.exception(60), gpupool.PoolClosedError)
 
 
 def test_machines_may_join_late():

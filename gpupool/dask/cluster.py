@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import logging
 import threading
@@ -17,6 +19,7 @@ from distributed import Client, Future, Worker
 
 from gpupool.dask.machine import SLOTS_PER_WORKER, Machine, Named, Packed, Resident
 from gpupool.dask.registrar import Registrar, dismiss
+from gpupool.errors import PoolClosedError
 from gpupool.tasks.task import explained
 from gpupool.transport.failures import Failure, unpack_failure
 from gpupool.transport.parcels import Skeleton, pack_call
@@ -24,6 +27,8 @@ from gpupool.transport.segments import Access, Ref
 
 log = logging.getLogger("gpupool")
 
+DISCONNECTED = "the pool's Dask client has closed, or has lost its scheduler."
+POLL_SECONDS = 0.2
 _SEND_ATTEMPTS = 3
 # Data in the graph is what lets Dask rerun a lost machine's chunk.
 _LARGE_GRAPHS = {"distributed.admin.large-graph-warning-threshold": 1 << 62}
@@ -39,18 +44,35 @@ class Cluster:
         self._unused: deque[str] = deque()
         self._sending = threading.Lock()
 
+    def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Dask's own wait for one of its methods never ends if the client closes meanwhile."""
+
+        async def on_its_loop() -> Any:  # where each gives an awaitable
+            return await method(*args, **kwargs)
+
+        if self.connected:
+            loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
+            outcome = asyncio.run_coroutine_threadsafe(on_its_loop(), loop)
+            try:
+                while self.connected:
+                    if concurrent.futures.wait([outcome], POLL_SECONDS).done and self.connected:
+                        return outcome.result()
+            except KeyboardInterrupt:
+                outcome.cancel()
+                raise
+        raise PoolClosedError(DISCONNECTED)
+
     def install(self, options: dict[str, Any]) -> None:
         """Start a pool on each Dask worker. Raises if there are some, and none can."""
         with explained("an option of the pool"):
             parcel = pack_call((), options, False)
         if parcel.refs:
             raise TypeError("shared memory cannot reach another machine. Put a copy in initargs.")
-        self.client.register_plugin(Registrar(self.name, self.client.id))
+        self.call(self.client.register_plugin, Registrar(self.name, self.client.id))
         try:
-            self.client.register_plugin(
-                Machine(self.name, self.pack(parcel.skeleton, parcel.leaves))
-            )
-            outcomes = self.client.run(_failure, self.name, on_error="ignore")
+            machine = Machine(self.name, self.pack(parcel.skeleton, parcel.leaves))
+            self.call(self.client.register_plugin, machine)
+            outcomes = self.call(self.client.run, _failure, self.name, on_error="ignore")
             errors = {at: unpack_failure(each) for at, each in outcomes.items() if each}
             if errors and len(errors) == len(outcomes):
                 raise errors.popitem()[1]
@@ -62,9 +84,9 @@ class Cluster:
 
     def dismiss(self) -> None:
         self.kept.clear()
-        if self.connected:  # otherwise the registrar sees to it
-            with contextlib.suppress(OSError):  # the scheduler has gone, and its plugins with it
-                self.client.run_on_scheduler(dismiss, self.name)
+        # If the client has gone, the registrar sees to it. A scheduler's plugins go with it.
+        with contextlib.suppress(OSError, PoolClosedError):
+            self.call(self.client.run_on_scheduler, dismiss, self.name)
 
     @property
     def connected(self) -> bool:
@@ -72,7 +94,8 @@ class Cluster:
 
     def count_workers(self) -> int:
         """Those of all the local pools together."""
-        machines = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        scheduler: Any = self.client.scheduler
+        machines = self.call(scheduler.identity, n_workers=-1)["workers"].values()
         return int(sum(m["resources"].get(self.name, 0) for m in machines)) // SLOTS_PER_WORKER
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:
@@ -88,7 +111,7 @@ class Cluster:
             name = self._unused.popleft()
             self._sent.discard(name)
             with contextlib.suppress(OSError):  # a Dask worker has just died
-                self.client.unregister_worker_plugin(name)
+                self.call(self.client.unregister_worker_plugin, name)
 
     def _portable(self, leaf: Any, may_write: bool) -> Any:
         if type(leaf) is Ref:
@@ -119,9 +142,9 @@ class Cluster:
     def _send(self, resident: Resident) -> None:
         for _ in range(_SEND_ATTEMPTS - 1):
             with contextlib.suppress(OSError):  # a Dask worker has just died
-                self.client.register_plugin(resident)
+                self.call(self.client.register_plugin, resident)
                 return
-        self.client.register_plugin(resident)
+        self.call(self.client.register_plugin, resident)
 
 
 def _failure(name: str, dask_worker: Worker) -> Failure | None:

@@ -19,15 +19,14 @@ from gpupool.coordinator.budget import Budget
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row
 from gpupool.coordinator.pace import Pace
-from gpupool.dask.cluster import Cluster
+from gpupool.dask.cluster import DISCONNECTED, POLL_SECONDS, Cluster
 from gpupool.dask.machine import SLOTS_PER_WORKER
 from gpupool.dask.order import Order, Reply
-from gpupool.errors import PoolClosedError, locate
+from gpupool.errors import PoolClosedError, duplicate, locate
 from gpupool.transport.copying import Threads
 
 _CHUNKS_PER_WORKER = SLOTS_PER_WORKER + 1  # one more is on the network
 _CHUNK_SECONDS, _CHUNK_BYTES, _CHUNK_ROWS = 0.1, 16 << 20, 4096
-_POLL_SECONDS = 0.2
 _COUNT_SECONDS = 1.0
 _JOIN_SECONDS = 2.0
 _COPY_THREADS, _CHUNK_THREADS = 4, 4096
@@ -96,15 +95,16 @@ class ClusterDispatcher(Dispatcher):
             try:
                 self._take_posts()
                 if not self._cluster.connected:
-                    self._ending = "the pool's Dask client has closed, or has lost its scheduler."
+                    self._ending = DISCONNECTED
                 if self._ending:
                     self._give_up(self._ending)
                 else:
                     self._send_waiting()
                     self._cluster.drop_unused()
             except Exception as error:
-                self._ending = f"the pool's dispatcher failed: {error!r}"
-                logging.getLogger("gpupool").exception("The dispatcher failed.")
+                if self._cluster.connected:  # otherwise the next turn gives up
+                    self._ending = f"the pool's dispatcher failed: {error!r}"
+                    logging.getLogger("gpupool").exception("The dispatcher failed.")
         try:
             self._cluster.dismiss()
         finally:
@@ -121,7 +121,7 @@ class ClusterDispatcher(Dispatcher):
 
     def _take_posts(self) -> None:
         with contextlib.suppress(queue.Empty):
-            self._inbox.get(timeout=_POLL_SECONDS)()
+            self._inbox.get(timeout=POLL_SECONDS)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
@@ -148,7 +148,8 @@ class ClusterDispatcher(Dispatcher):
 
     def _send_waiting(self) -> None:
         if self._waiting and time.monotonic() - self._counted > _COUNT_SECONDS:
-            self._count_workers()
+            with contextlib.suppress(OSError):  # the last count will do
+                self._count_workers()
         while self._waiting and len(self._away) < _CHUNKS_PER_WORKER * self.width:
             self._away.add(chunk := _Chunk(self._take_rows()))
             self._couriers.run(functools.partial(self._carry, chunk))
@@ -191,7 +192,7 @@ class ClusterDispatcher(Dispatcher):
                 error.add_note("gpupool: raised on the way to or from the cluster")
                 for row in chunk.rows:
                     if not row.ended:
-                        self._fail(row, error)
+                        self._fail(row, locate(duplicate(error), row.index, None))
         finally:
             self._inbox.put(functools.partial(self._returned, chunk))
 
@@ -212,8 +213,8 @@ class ClusterDispatcher(Dispatcher):
                 if chunk.recalled:
                     return None
                 with contextlib.suppress(TimeoutError):
-                    future.exception(_POLL_SECONDS)
-            reply: Reply = future.result()
+                    future.exception(POLL_SECONDS)
+            reply: Reply = self._cluster.call(future.result)
             return reply
         finally:
             future.release()
