@@ -308,9 +308,11 @@ def test_an_exception_keeps_its_type_and_says_where(pool, device, call):
     assert f"item 2 on {device}" in text
 
 
-def test_map_raises_the_error_of_the_earliest_item_on_one_worker(pool):
-    with pytest.raises(ValueError, match="'a'"):
-        pool.map(int, ["1", "a", "b", "c"] * 100)
+def test_map_raises_one_items_own_error_when_many_fail(pool):
+    with pytest.raises(ValueError) as caught:
+        pool.map(int, [f"x{n}" if n % 4 else "1" for n in range(400)])
+    item = int(str(caught.value).split("'")[1][1:])
+    assert item % 4 and f"item {item} on" in caught.value.__notes__[-1]
 
 
 def test_imap_gives_the_results_before_an_error(every):
