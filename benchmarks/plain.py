@@ -60,6 +60,7 @@ class Lane:
     def __init__(self, place):
         self.context, program = _program(place)
         self.queue = cl.CommandQueue(self.context)
+        self.is_cpu = bool(self.queue.device.type & cl.device_type.CPU)
         self.allocator = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue))
         self.affine, self.spin = cl.Kernel(program, "affine"), cl.Kernel(program, "spin")
         self.spin.set_scalar_arg_dtypes([None, None, np.uint32])
@@ -68,9 +69,17 @@ class Lane:
         x = np.ascontiguousarray(x)
         y = np.empty(x.shape, x.dtype) if out is None else out
         source, target = self.allocator(x.nbytes), self.allocator(x.nbytes)
-        upload = cl.enqueue_copy(self.queue, source, x, is_blocking=False)
+        # Intel's CPU runtime copies with work-groups too, so there an odd tail goes apart.
+        tail = x.size % 1024 if self.is_cpu and x.size > 1 << 14 else 0
+        head = x.nbytes - tail * x.itemsize
+        body = (x.ravel()[:-tail], y.ravel()[:-tail]) if tail else (x, y)
+        upload = cl.enqueue_copy(self.queue, source, body[0], is_blocking=False)
+        if tail:
+            cl.enqueue_copy(self.queue, source, x.ravel()[-tail:], dst_offset=head)
         launch(kernel, self.queue, x.size, source, target, *scalars)
-        cl.enqueue_copy(self.queue, y, target)
+        cl.enqueue_copy(self.queue, body[1], target)
+        if tail:
+            cl.enqueue_copy(self.queue, y.ravel()[-tail:], target, src_offset=head)
         del upload  # dropping it sooner would wait for it
         return y
 

@@ -29,7 +29,7 @@ _FLAGS = cl.mem_flags
 _READ_WRITE, _READ_ONLY = int(_FLAGS.READ_WRITE), int(_FLAGS.READ_ONLY)
 _IN_PLACE = int(_FLAGS.USE_HOST_PTR)
 _POOLED_BYTES = 512 << 20  # above this, the pool's rounding wastes more than reuse saves
-_PINNED_BYTES = 1 << 20
+_PINNED_BYTES, _ROUND_BYTES = 1 << 20, 4096
 _ZEROS, _PATTERN_BYTES = np.zeros(SMALL, np.uint8), 16
 # These skip enqueue_copy's dispatch, which costs as much as the call itself.
 _cl_any: Any = _cl
@@ -126,21 +126,31 @@ class Transfers:
     def write(
         self, flight: Flight, queue: Any, buffer: Any, host: Array, timed: bool = True
     ) -> Any:
-        if host.nbytes:
-            lane = "upload" if timed and host.nbytes >= SMALL else ""
-            return flight.track(queue, _write(queue, buffer, host, 0, None, False), lane)
+        event = None
+        for start, part in self._parts(host):
+            lane = "upload" if timed and part.nbytes >= SMALL else ""
+            event = flight.track(queue, _write(queue, buffer, part, start, None, False), lane)
+        return event
 
     def read(
-        self, flight: Flight, queue: Any, buffer: Any, host: Array, timed: bool, *where: Any
+        self,
+        flight: Flight,
+        queue: Any,
+        buffer: Any,
+        host: Array,
+        timed: bool,
+        offset: int = 0,
+        waits: list[Any] | None = None,
     ) -> None:
-        """`where` is the offset in the buffer, and the events to wait for."""
-        if host.nbytes:
-            lane = "download" if timed and host.nbytes >= SMALL else ""
-            flight.track(queue, _read(queue, buffer, host, *where, is_blocking=False), lane)
+        for start, part in self._parts(host):
+            lane = "download" if timed and part.nbytes >= SMALL else ""
+            flight.track(queue, _read(queue, buffer, part, offset + start, waits, False), lane)
 
     def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
-        if nbytes:
-            _copy(self.compute, source, target, nbytes, 0, 0, waits)
+        body = self._body(nbytes)
+        for start, size in ((0, body), (body, nbytes - body)):
+            if size:
+                _copy(self.compute, source, target, size, start, start, waits)
         return target
 
     def zero(self, flight: Flight, queue: Any, buffer: Any, nbytes: int) -> None:
@@ -183,6 +193,19 @@ class Transfers:
         self._device.allocator.free_held()
         for constant in self.constants.values():
             constant.buffer = None
+
+    def _body(self, nbytes: int) -> int:
+        """What to copy in one go. Intel's CPU runtime is 50 times slower on a prime length."""
+        return (
+            nbytes - nbytes % _ROUND_BYTES if self._device.in_place and nbytes >= SMALL else nbytes
+        )
+
+    def _parts(self, host: Array) -> list[tuple[int, Array]]:
+        """Each with its offset. A driver refuses to copy nothing."""
+        if (body := self._body(host.nbytes)) == host.nbytes:
+            return [(0, host)] if body else []
+        data = host.reshape(-1).view(np.uint8)
+        return [(0, data[:body]), (body, data[body:])]
 
     def _can_wrap(self, host: Array) -> bool:
         # PoCL crashes on a misaligned vector.
