@@ -132,6 +132,25 @@ def test_a_formulas_rows_get_their_own_numbers_and_results(pool, length, step):
             np.testing.assert_equal(result, summary(*call))
 
 
+@pytest.mark.parametrize("shape", [(4, 4), (3, 5), (3, 7001)])
+@pytest.mark.parametrize("route", ["keyword", "partial", "memmap"])
+def test_a_formulas_rows_keep_their_layout_however_they_travel(pool, shape, route, tmp_path):
+    formula = gpupool.fuse(lambda x, by=2: x * by)
+    whole = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(*shape, 60), order="F")
+    whole[...] = np.arange(whole.size).reshape(whole.shape)
+    arrays = [whole[..., n] if route == "memmap" else np.array(whole[..., n]) for n in range(60)]
+    assert all(x.flags.fnc for x in arrays)
+    for _ in range(3):
+        if route == "keyword":
+            results = [f.result() for f in [pool.submit(formula, x=x) for x in arrays]]
+        elif route == "partial":
+            task = functools.partial(formula, by=2)
+            results = [f.result() for f in [pool.submit(task, x) for x in arrays]]
+        else:
+            results = pool.map(formula, arrays)
+        assert np.array_equal(results, 2 * np.array(arrays))
+
+
 def test_a_formula_is_traced_for_each_rows_own_types(pool):
     formula = gpupool.fuse(lambda x, a: x * a)
     arrays = [np.full(1 + n % 5, n, np.int8) for n in range(100)]

@@ -196,6 +196,10 @@ class Launcher:
         launch = next(launches(skeletons[:1], [[leaf] for leaf in leaves]))
         if isinstance(launch, Exception):
             return False
+        # Unpickling may make another array of a leaf, as it does for Fortran order.
+        arrays = {id(x) for x in launch.arguments if isinstance(x, np.ndarray)}
+        if not arrays.issubset(map(id, leaves)):
+            return False
         try:
             outputs = [launch.arguments[index] for index in prepared.returned]
             flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
