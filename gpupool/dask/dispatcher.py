@@ -240,6 +240,7 @@ class ClusterDispatcher(Dispatcher):
         self._end(row).job.sink.fail(row, error)
 
     def _end(self, row: Row) -> Row:
-        row.ended, row.parcel = True, None
+        row.ended = True
+        row.let_go()
         self.budget.change(unfinished=-row.held)
         return row

@@ -135,17 +135,14 @@ class Intake:
         traits = itertools.chain.from_iterable(map(self._traits, columns))
         varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
         looks = list(zip(*varying, strict=True)) or [()]
-        sizes, jobs = {}, set()
+        sizes, job = {}, self._job_of(calls[0], None, first)
         for look, args in dict(zip(looks, calls, strict=False)).items():
             parcel = flat(TUPLE, args, self.any_order)
             if not parcel or parcel.nbytes >= _BUNDLED_BYTES or parcel.form != first.form:
                 return None
-            if len(parcel.refs) != len(first.refs):
+            if len(parcel.refs) != len(first.refs) or self._job_of(args, None, parcel) is not job:
                 return None
-            jobs.add(id(job := self._job_of(args, None, parcel)))
             sizes[look] = parcel.nbytes
-        if len(jobs) > 1:
-            return None
         each = list(map(sizes.__getitem__, looks)) if varying else [first.nbytes] * len(calls)
         return Bundle(job, first, columns, each, index)
 

@@ -73,8 +73,7 @@ class Stack:
         if self.uniform and (step := round_up(math.prod(shapes[0]) * dtype.itemsize, align)):
             self.offsets = range(0, step * len(shapes) + 1, step)
         else:
-            itemsize = dtype.itemsize
-            sizes = [(n := count * itemsize) + -n % align for count in map(math.prod, shapes)]
+            sizes = [round_up(math.prod(shape) * dtype.itemsize, align) for shape in shapes]
             self.offsets = [0, *accumulate(sizes)]
         self.small = self.offsets[-1] < SMALL * len(shapes)
 
@@ -82,9 +81,6 @@ class Stack:
         self.place = (which, start)
         self.memory = memories[which][start : start + self.offsets[-1]]
         return self
-
-    def __len__(self) -> int:
-        return len(self.shapes)
 
     def __getitem__(self, part: slice) -> Stack:
         stack = Stack(self.dtype, self.shapes[part], self.align)
@@ -96,8 +92,8 @@ class Stack:
             return [np.ndarray(self.shapes[0], dtype, memory)]
         if self._regular():
             return list(self._block())
-        view: Any = np.ndarray
-        return list(map(view, self.shapes, repeat(dtype), repeat(memory), self.offsets))
+        pairs = zip(self.shapes, self.offsets, strict=False)
+        return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
 
     def fill(self, arrays: Sequence[Any] | Stack, copy: Copier) -> None:
         if isinstance(arrays, Stack) and self._regular():

@@ -21,7 +21,7 @@ from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
-from gpupool_worker.slabs import FEWEST_ROWS, SLAB_ROWS, Slabs
+from gpupool_worker.slabs import SLAB_ROWS, Slabs
 from gpupool_worker.transfers import Transfers
 
 _Launches: TypeAlias = Callable[[Sequence[Skeleton], list[Any]], Iterator[Any]]
@@ -63,7 +63,7 @@ class Launcher:
         together = len(skeletons) > 1 and not any(block.targets for block in blocks or ())
         if together and self._merge(flight, prepared, launches, skeletons, columns):
             return
-        if len(skeletons) < FEWEST_ROWS or not together:
+        if not together:
             self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
             return
         alike = all(c.uniform if type(c) is Stack else is_one_value(c) for c in columns)

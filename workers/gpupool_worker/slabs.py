@@ -14,9 +14,9 @@ from __future__ import annotations
 import functools
 import math
 from collections import deque
-from collections.abc import Sequence
-from itertools import pairwise, repeat
-from operator import attrgetter, itemgetter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,7 +34,7 @@ from gpupool_worker.transfers import Transfers
 
 SLAB_ROWS = 128
 _SLAB_BYTES = 32 << 20
-FEWEST_ROWS = 4  # fewer are quicker one by one
+_FEWEST_ROWS = 4  # fewer are quicker one by one
 _KEPT_SLABS = 32
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
@@ -79,7 +79,7 @@ class Slabs:
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
     ) -> bool:
         """False if the rows must go one by one."""
-        if len(launches) < FEWEST_ROWS or self._device.device.simulator:
+        if len(launches) < _FEWEST_ROWS or self._device.device.simulator:
             return False
         stacks = {}
         for index, column in enumerate(columns):
@@ -142,7 +142,8 @@ class Slabs:
         results = {
             i: flight.writer.reserve(s.dtype, s.shapes, s.align) for i, s in returned.items()
         }
-        slabs, wrapped, steps = {}, {}, []
+        slabs, wrapped = {}, {}
+        varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
         for index, column in enumerate(columns):
             if stack := stacks.get(index):
                 is_output, zeroed = _is_output(column), prepared.kernel.zeroed
@@ -157,7 +158,7 @@ class Slabs:
                         transfers.write(flight, queue, slabs[index], stack.memory, timed)
                     elif zeroed:
                         transfers.zero(flight, queue, slabs[index], stack.offsets[-1])
-                steps.append(map(prepared.handle.set_arg, repeat(index), cells[: len(stack)]))
+                varying.append((prepared.handle.set_arg, index, cells))
                 continue
             assert not isinstance(column, Stack)
             if isinstance(column[0], np.ndarray):
@@ -166,17 +167,18 @@ class Slabs:
                 if waits:
                     cl.enqueue_barrier(queue, wait_for=waits)
             elif column.count(column[0]) < len(column):
-                steps.append(map(prepared.set_value, repeat(index), column))
+                varying.append((prepared.set_value, index, column))
             else:
                 prepared.set_value(index, column[0])
 
         self._device.page[PHASE] = Phase.RUN
-        # zip sets a row's arguments and then launches it, with no Python between.
-        rows = zip(*steps, map(prepared.enqueue, repeat(queue), launches), strict=True)
-        events = map(itemgetter(-1), rows)
-        first, _ = next(events)
-        _, last = deque(events, 1).pop()  # the others' events are dropped as they come
-        flight.track(queue, last, "compute" * timed, first)
+        first = None
+        for row, launch in enumerate(launches):
+            for set_argument, index, arguments in varying:
+                set_argument(index, arguments[row])
+            events = prepared.enqueue(queue, launch)
+            first = first or events[0]
+        flight.track(queue, events[1], "compute" * timed, first)
         for index, result in results.items():
             if index in wrapped:
                 transfers.synchronize(flight, wrapped[index])
@@ -200,4 +202,4 @@ def _is_output(column: Column) -> bool:
 
 def _is_small(stack: Stack) -> bool:
     """Small arrays are spaced by aligning each to a whole cell."""
-    return stack.offsets[-1] == stack.align * len(stack)
+    return stack.offsets[-1] == stack.align * len(stack.shapes)

@@ -12,6 +12,7 @@ from gpupool.tasks.fuse.host import COMMON_SHAPE
 from gpupool.tasks.fuse.shapes import Axes, Shape, shape_of, size_of
 from gpupool.tasks.fuse.source import LANES, TILE, generate
 from gpupool.tasks.kernel import Call, Kernel
+from gpupool.transport.tables import round_up
 
 # A driver's work-groups must divide the grid, so a prime size would run 20 times slower. And PoCL
 # compiles anew for each size of group that it picks, so grids should leave it few to pick from.
@@ -66,7 +67,7 @@ class FusedKernel(Kernel):
         multiple = _FINEST_GRID
         if self.local is None:
             multiple = min(max(multiple, 1 << (items - 1).bit_length()), _COARSEST_GRID)
-        return Call((), values, shapes, items + -items % multiple, finish)
+        return Call((), values, shapes, round_up(items, multiple), finish)
 
     def _finish(self, slots: list[Any], result: int, *outputs: Any) -> Any:
         self._host.finish(slots, zip(self._output_slots, outputs, strict=True))
