@@ -399,3 +399,19 @@ def test_a_long_tmpdir(script, tmp_path):
     source = "with gpupool.Pool('cpu') as pool: assert pool.map(TRICKY, [np.int32([4])]) == [8]"
     script(program(source), env={"TMPDIR": str(folder)})
     assert list(folder.iterdir()) == []
+
+
+def test_ctrl_c_while_a_calls_thread_starts_stays_ctrl_c(pool, monkeypatch):
+    def interrupted(state):  # before the wait has its lock back
+        raise KeyboardInterrupt
+
+    def start(thread):
+        condition = threading.Condition(threading.Lock())
+        with condition:
+            condition._acquire_restore = interrupted
+            condition.wait(0)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", start)
+        pool.imap(abs, range(3))
+    assert list(pool.imap(abs, range(3))) == [0, 1, 2]

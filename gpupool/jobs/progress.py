@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from gpupool.transport.copying import start_thread
+
 Progress: TypeAlias = bool | str  # a string labels the bar
 
 
@@ -33,7 +35,7 @@ def showing(progress: Progress, counts: Callable[[], tuple[int, int | None]]) ->
             draw()
 
     thread = threading.Thread(target=keep_drawing, name="gpupool-progress", daemon=True)
-    thread.start()
+    start_thread(thread)
     try:
         yield
     finally:

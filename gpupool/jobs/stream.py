@@ -14,6 +14,7 @@ from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
 from gpupool.coordinator.model import Row, Sink
 from gpupool.jobs.progress import Progress, showing
+from gpupool.transport.copying import start_thread
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ class Window(Sink):
             self._hold = self._coordinator.hold
         self._release = self._hold()
         try:
-            threading.Thread(None, self._feed, "gpupool-feed", (rows,), daemon=True).start()
+            start_thread(threading.Thread(None, self._feed, "gpupool-feed", (rows,), daemon=True))
         except BaseException:
             self.close(abort=True)
             raise

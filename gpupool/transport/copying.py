@@ -42,6 +42,16 @@ def _is_bytewise(copy: tuple[Array, Array]) -> bool:
     return alike and to.flags.c_contiguous and source.flags.c_contiguous
 
 
+def start_thread(thread: threading.Thread) -> None:
+    """`start` waits on an Event, whose lock can turn Ctrl-C into a RuntimeError."""
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+
+
 class Threads:
     """Daemon threads, started as needed.
 
@@ -65,7 +75,7 @@ class Threads:
             self._calls.put(call)
             if len(self._threads) < min(self._unfinished, self._limit):
                 self._threads.append(threading.Thread(None, self._serve, self._name, daemon=True))
-                self._threads[-1].start()
+                start_thread(self._threads[-1])
         return True
 
     def owns_current_thread(self) -> bool:
