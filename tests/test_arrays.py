@@ -207,7 +207,7 @@ def test_both_sides_of_every_size_threshold(pool, kind, threshold):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [1, tables.SMALL - 1, tables.SMALL, tables.SMALL + 1])
 def test_both_sides_of_every_row_count(pool, kind, size):
-    counts = {slabs._FEWEST_ROWS, slabs.SLAB_ROWS, *[sizing.CHUNK_ROWS] * (size == 1)}
+    counts = {slabs.FEWEST_ROWS, slabs.SLAB_ROWS, *[sizing.CHUNK_ROWS] * (size == 1)}
     arrays = list(noise((max(counts) + 1, size), "u1"))
     for count in sorted(count + step for count in counts for step in (-1, 0, 1)):
         assert_all_same(pool.map(identity(kind), arrays[:count]), arrays[:count])

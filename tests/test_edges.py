@@ -20,6 +20,7 @@ from conftest import eventually
 import gpupool
 from gpupool import Kernel
 from gpupool.coordinator.pace import Pace
+from gpupool.tasks import grid
 
 REVERSE = Kernel(
     """kernel void reverse(global const float *x, global float *y) {
@@ -88,7 +89,7 @@ HELPER = "int size(void) { return get_global_size(0); }"
     ],
 )
 def test_only_code_that_a_kernel_can_reach_keeps_its_grid_whole(source, divisible):
-    assert Kernel(source, "k").is_divisible("k") == divisible
+    assert grid.can_be_split(grid.reachable_code(source, "k", ())) == divisible
 
 
 @pytest.mark.parametrize("call", ["map", "imap"])
@@ -277,3 +278,9 @@ def test_a_task_that_logs_waits_for_a_slow_handler(cpu):
 def test_a_small_first_call_leaves_a_large_one_room_for_its_result():
     pace = Pace.after(None, rows=1, nbytes=768, seconds=1e-4, result_bytes=512)
     assert 16 << 20 <= pace.room(1, 16 << 20) < 17 << 20
+
+
+def test_a_pools_own_options_can_show_a_kernel_its_grid(cpu):
+    kernel = Kernel("kernel void k(global int *y) { y[get_global_id(0)] = N; }", inout="y")
+    with gpupool.Pool([cpu], build_options=["-DN=get_global_size(0)"]) as pool:
+        assert (pool.submit(kernel, np.zeros(16_411, np.int32)).result() == 16_411).all()

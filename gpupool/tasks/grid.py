@@ -1,23 +1,41 @@
-"""Whether a kernel could tell that its grid was launched in parts. In doubt, it could."""
+"""Whether a kernel could tell that its launch was split or shared. In doubt, it could."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 _SEES_THE_GRID = re.compile(r"\bget_(?!global_id\b)|local|barrier|group|include|asm|builtin|##")
+_OWN_AXES = re.compile(r"\bget_global_(id|size)\s*\(\s*[01]\s*\)")
+_SEES_OTHER_ROWS = re.compile(r"get_global_id|printf|cl-std")  # newer OpenCL has global variables
 _TEXT = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""")
 _MAY_HIDE_BRACES = re.compile(r"#.*([{}]|kernel)|##|include|\?\?|<%|%>|%:")
 _LANDMARK = re.compile(r"kernel\s+void\s+(\w+)|[{};#]")
 
 
-def may_see_the_grid(source: str, name: str, options: Sequence[str]) -> bool:
+@functools.lru_cache(256)
+def reachable_code(source: str, name: str, options: tuple[str, ...]) -> str:
+    """What the other functions here read: the text that may bear on a kernel, and its options."""
     code = _TEXT.sub(" ", re.sub(r"\r\n?", "\n", source).replace("\\\n", ""))
     flags = " ".join(options)
     if not _MAY_HIDE_BRACES.search(f"{code}\n#{flags}"):
         code = _without_other_kernels(code, name, Counter(re.findall(r"\w+", f"{code} {flags}")))
-    return bool(_SEES_THE_GRID.search(f"{code} {flags}"))
+    return f"{code} {flags}"
+
+
+def can_be_split(code: str) -> bool:
+    return not _SEES_THE_GRID.search(code)
+
+
+def can_share_a_launch(code: str) -> bool:
+    """With other rows, along the grid's third axis."""
+    rest = _OWN_AXES.sub(" ", code)
+    return can_be_split(rest) and not _SEES_OTHER_ROWS.search(rest)
+
+
+def reads_its_size(code: str) -> bool:
+    return "get_global_size" in code
 
 
 def _without_other_kernels(code: str, name: str, mentions: Counter[str]) -> str:

@@ -14,8 +14,6 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
-from gpupool.tasks.grid import may_see_the_grid
-
 Extent: TypeAlias = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
 
@@ -68,11 +66,6 @@ class Kernel:
         self.inout = _names(inout)
         self.shape, self.grid, self.local = shape, grid, local
         self.dtypes = {key: np.dtype(dtype) for key, dtype in (dtypes or {}).items()}
-
-    def is_divisible(self, name: str) -> bool:
-        """Whether the default grid can be launched in parts without this kernel seeing it."""
-        given = self.grid is not None or self.local is not None or type(self) is not Kernel
-        return not given and not may_see_the_grid(self.source, name, self.options)
 
     def _include_folders(self) -> list[Path]:
         return [Path(self.path).parent, *separate_includes(self.options)[0]]

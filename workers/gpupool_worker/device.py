@@ -62,11 +62,8 @@ class Device:
         vars(cl)["create_some_context"] = lambda *args, **kwargs: self.context
         self.compute = self.new_queue()
         self.allocator = self.new_pool()
-        self._options = (
-            *include(_INCLUDE),
-            *quirks.build_options(self.device),
-            *setup.build_options,
-        )
+        self.options = tuple(setup.build_options)
+        self._options = (*include(_INCLUDE), *quirks.build_options(self.device), *self.options)
         self._programs: OrderedDict[tuple[str, tuple[str, ...]], Program] = OrderedDict()
 
         self._test_buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 4)

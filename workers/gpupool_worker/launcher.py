@@ -1,8 +1,9 @@
-"""Running rows of a Kernel: merged, out of slabs, or one by one. Nothing here waits."""
+"""Running rows of a Kernel: merged, stacked, out of slabs, or one by one. Nothing here waits."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from operator import is_
@@ -16,12 +17,14 @@ from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Skeleton, unpack_cal
 from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import DENSE, Stack, is_one_value, rows_of
+from gpupool_worker.columns import Column
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
-from gpupool_worker.slabs import SLAB_ROWS, Slabs
+from gpupool_worker.slabs import FEWEST_ROWS, SLAB_ROWS, Slabs
+from gpupool_worker.stacked import Stacker
 from gpupool_worker.transfers import Transfers
 
 _Launches: TypeAlias = Callable[[Sequence[Skeleton], list[Any]], Iterator[Any]]
@@ -33,7 +36,7 @@ class Launcher:
     ) -> None:
         self._device, self._transfers = device, transfers
         self._residents, self._flights = residents, flights
-        self.slabs = Slabs(device, transfers)
+        self.slabs, self._stacker = Slabs(device, transfers), Stacker(device, transfers)
 
     def prepare(self, task: Task) -> None:
         task.prepared = Prepared(self._device, task.function, self._transfers)
@@ -66,44 +69,52 @@ class Launcher:
         if not together:
             self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
             return
-        alike = all(c.uniform if type(c) is Stack else is_one_value(c) for c in columns)
-        alike = alike and set(skeletons) == {TUPLE}
-        for start in range(0, len(skeletons), SLAB_ROWS):
-            if flight.begun < flight.limit:
+        each, arguments = _bind_together(launches, skeletons, columns)
+        if arguments is None:
+            self._launch_each(flight, prepared, each)
+        elif not self._stack(flight, prepared, each, arguments):
+            for start in range(0, len(each), SLAB_ROWS):
                 part = slice(start, start + SLAB_ROWS)
-                given = [column[part] for column in columns]
-                self._launch_together(flight, prepared, launches, skeletons[part], given, alike)
+                self._launch_slab(flight, prepared, each[part], [c[part] for c in arguments])
 
-    def _launch_together(
+    def _stack(
+        self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
+    ) -> bool:
+        """Launch the kernel's wrapper once over all the rows, if they allow it."""
+        if len(launches) < FEWEST_ROWS:
+            return False
+        if prepared.may_stack and self._stacker.is_due(prepared, len(launches)):
+            prepared.stacked, prepared.may_stack = self._stacker.build(prepared), False
+            flight.since = time.monotonic()
+        if prepared.stacked and (found := self._stacker.launch_for(prepared, launches, columns)):
+            return self._launch_rows(flight, prepared.stacked, launches, *found)
+        return False
+
+    def _launch_rows(
         self,
         flight: Flight,
         prepared: Prepared,
-        launches: _Launches,
-        skeletons: Sequence[Skeleton],
-        columns: list[Any],
-        alike: bool,
+        rows: list[Launch],
+        launch: Launch,
+        layouts: list[Stack],
+    ) -> bool:
+        """One launch in place of the rows' own. False if it failed."""
+        try:
+            results = [flight.writer.reserve(s.dtype, s.shapes, s.align) for s in layouts]
+            self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in results])
+        except Exception:
+            return False  # one by one, each row gets an error of its own
+        flight.add_entries(prepared.entries(rows, results, flight.begun))
+        flight.begun += len(rows)
+        return True
+
+    def _launch_slab(
+        self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
     ) -> None:
-        """Out of slabs if the rows allow it. `alike` rows differ only in their arrays' content."""
-        rows, values = len(skeletons), _values(columns)
-        # A launch has arrays, and a slab needs the stack that they lie in.
-        stacks = {id(v[0]): (c, v) for c, v in zip(columns, values, strict=True) if c is not v}
-        first = next(others := launches(skeletons, values))
-        if alike and type(first) is Launch and first.repeats:
-            arguments = [
-                stacks[id(x)][0] if id(x) in stacks else [x] * rows for x in first.arguments
-            ]
-            if not self.slabs.launch(flight, prepared, [first] * rows, arguments):
-                self._launch_each(flight, prepared, [first, *others])
+        if flight.begun >= flight.limit or self.slabs.launch(flight, prepared, launches, columns):
             return
-        each = [first, *others]
-        if all(type(launch) is Launch for launch in each):
-            arguments = []
-            for column in zip(*[launch.arguments for launch in each], strict=True):
-                stack, arrays = stacks.get(id(column[0]), (None, ()))
-                arguments.append(stack if stack and all(map(is_, column, arrays)) else column)
-            if self.slabs.launch(flight, prepared, each, arguments):
-                return
-        self._launch_each(flight, prepared, each)
+        rows = zip(launches, rows_of(_values(columns), len(launches)), strict=True)
+        self._launch_each(flight, prepared, [x._replace(arguments=list(row)) for x, row in rows])
 
     def _launch_each(self, flight: Flight, prepared: Prepared, launches: list[Any]) -> None:
         for launch in launches:
@@ -200,18 +211,37 @@ class Launcher:
         arrays = {id(x) for x in launch.arguments if isinstance(x, np.ndarray)}
         if not arrays.issubset(map(id, leaves)):
             return False
-        try:
-            outputs = [launch.arguments[index] for index in prepared.returned]
-            flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
-            if launch.finish or any(output.shape != flat_shape for output in outputs):
-                return False
-            results = [flight.writer.reserve(output.dtype, shapes, DENSE) for output in outputs]
-            self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in results])
-        except Exception:
-            return False  # one by one, each row gets an error of its own
-        flight.add_entries(prepared.entries([launch] * len(shapes), results, flight.begun))
-        flight.begun += len(shapes)
-        return True
+        outputs = [launch.arguments[index] for index in prepared.returned]
+        flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
+        if launch.finish or any(output.shape != flat_shape for output in outputs):
+            return False
+        layouts = [Stack(output.dtype, shapes, DENSE) for output in outputs]
+        return self._launch_rows(flight, prepared, [launch] * len(shapes), launch, layouts)
+
+
+def _bind_together(
+    launches: _Launches, skeletons: Sequence[Skeleton], columns: list[Any]
+) -> tuple[list[Any], list[Column] | None]:
+    """Each row's launch, and their arguments by parameter unless a row has an error instead.
+
+    Rows that differ only in their arrays' content all get the first one's launch.
+    """
+    rows, values = len(skeletons), _values(columns)
+    # A launch has arrays, and launching them together needs the stack that they lie in.
+    stacks = {id(v[0]): (c, v) for c, v in zip(columns, values, strict=True) if c is not v}
+    first = next(others := launches(skeletons, values))
+    alike = all(c.uniform if type(c) is Stack else is_one_value(c) for c in columns)
+    if alike and set(skeletons) == {TUPLE} and type(first) is Launch and first.repeats:
+        arguments = [stacks[id(x)][0] if id(x) in stacks else [x] * rows for x in first.arguments]
+        return [first] * rows, arguments
+    each = [first, *others]
+    if not all(type(launch) is Launch for launch in each):
+        return each, None
+    arguments = []
+    for column in zip(*[launch.arguments for launch in each], strict=True):
+        stack, arrays = stacks.get(id(column[0]), (None, ()))
+        arguments.append(stack if stack and all(map(is_, column, arrays)) else column)
+    return each, arguments
 
 
 def _values(columns: list[Any]) -> list[Any]:

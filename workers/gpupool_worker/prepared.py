@@ -9,6 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpupool.tasks.binding import Binding, Launch
+from gpupool.tasks.grid import can_be_split, reachable_code
 from gpupool.tasks.kernel import Kernel, Local
 from gpupool.transport.parcels import BARE, TUPLE, Parcel, Pickler, flat
 from gpupool.transport.segments import Array
@@ -24,13 +25,17 @@ _LONG_GRID = 16384
 
 class Prepared:
     def __init__(self, device: Device, kernel: Kernel, transfers: Transfers) -> None:
-        name, self.handle, parameters = compile_kernel(device, kernel)
-        self.kernel = kernel
+        self.kernel, self.compiled = kernel, compile_kernel(device, kernel)
+        name, parameters = self.compiled.name, self.compiled.parameters
+        self.handle = self.compiled.handle
+        self.code = reachable_code(kernel.source, name, (*device.options, *kernel.options))
+        self.stacked: Prepared | None = None  # the wrapper that launches many rows
+        self.may_stack = True
         self.binding = Binding(kernel, name, parameters, transfers.is_broadcast)
         self.returned = self.binding.returned
         self.written = [p.space == "global" and not p.const for p in parameters]
         self.skeleton = BARE if len(self.returned) == 1 else TUPLE
-        self._divisible = kernel.is_divisible(name)
+        self._divisible = type(kernel) is Kernel and kernel.grid is None and can_be_split(self.code)
 
     def set_value(self, index: int, value: bytes | Local) -> None:
         if isinstance(value, Local):
@@ -45,8 +50,9 @@ class Prepared:
         grid, run = launch.grid, cl.enqueue_nd_range_kernel
         if 0 in grid:
             event = cl.enqueue_marker(queue, wait_for=waits)
-        elif self._divisible and grid[0] > _LONG_GRID and (tail := grid[0] % _GROUP):
+        elif self._divisible and _is_awkward(launch):
             # A work-group must divide the grid, so a prime length would run one item at a time.
+            tail = grid[0] % _GROUP
             body = (grid[0] - tail,)
             first = run(queue, self.handle, body, None, None, waits)
             return first, run(queue, self.handle, (tail,), None, body)
@@ -68,6 +74,13 @@ class Prepared:
         if not stacks:
             return [([BARE] * count, [[None] * count])]
         return [([self.skeleton] * count, [stack.describe() for stack in stacks])]
+
+
+def _is_awkward(launch: Launch) -> bool:
+    length = launch.grid[0]
+    return (
+        length > _LONG_GRID and length % _GROUP > 0 and len(launch.grid) == 1 and not launch.local
+    )
 
 
 def _finished(launch: Launch, outputs: tuple[Array, ...]) -> Parcel:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -26,13 +27,17 @@ _SPACES = {
 }
 # A device may have half only as a storage format.
 _UNCASTABLE = ("cfloat_t", "cdouble_t", "complex64_t", "complex128_t", "half")
+_SHORTEST_BUILD = 0.02  # any quicker came from a cache
 _PROBE = "kernel void gpupool_probe(global long *gpupool_out) {{ {} }}"
 
 
-class Compiled(NamedTuple):
+@dataclasses.dataclass
+class Compiled:
     name: str
     handle: Any
     parameters: list[Parameter]
+    seconds: float = 0.0  # that another build like it is expected to take
+    launches: int = 0  # that could have been shared
 
 
 def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
@@ -45,6 +50,7 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     if kernel.exact and device.handle.single_fp_config & rounding:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
+    began = time.monotonic()
     try:
         program = device.build(source, options)
     except BuildError as error:
@@ -62,6 +68,7 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     # Each value that `partial` binds makes a new task, and opening a kernel is slow.
     if name not in program._opened:
         program._opened[name] = _open(device, program, name)
+        program._opened[name].seconds = max(time.monotonic() - began, _SHORTEST_BUILD)
     compiled: Compiled = program._opened[name]
     return compiled
 

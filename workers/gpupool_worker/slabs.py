@@ -16,30 +16,24 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from gpupool.tasks.binding import Launch, Output
-from gpupool.transport.copying import copy_all
+from gpupool.tasks.binding import Launch
 from gpupool.transport.parcels import ALIGN
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import SMALL, Stack
+from gpupool_worker.columns import MOST_BYTES, Column, filled, has_own_arrays, is_output, outline
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.transfers import Transfers
 
 SLAB_ROWS = 128
-_SLAB_BYTES = 32 << 20
-_FEWEST_ROWS = 4  # fewer are quicker one by one
+FEWEST_ROWS = 4  # fewer are quicker one by one
 _KEPT_SLABS = 32
-_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
-
-# One parameter's arguments. Arrays that lie in the staging area come as their stack.
-Column: TypeAlias = Sequence[Any] | Stack
 
 
 class _Lane:
@@ -59,7 +53,7 @@ class _Lane:
 
 
 def _new_slab(context: Any, index: int, cell: int) -> tuple[Any, list[Any]]:
-    return cl.Buffer(context, cl.mem_flags.READ_WRITE, min(SLAB_ROWS * cell, _SLAB_BYTES)), []
+    return cl.Buffer(context, cl.mem_flags.READ_WRITE, min(SLAB_ROWS * cell, MOST_BYTES)), []
 
 
 class Slabs:
@@ -79,11 +73,11 @@ class Slabs:
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
     ) -> bool:
         """False if the rows must go one by one."""
-        if len(launches) < _FEWEST_ROWS or self._device.device.simulator:
+        if len(launches) < FEWEST_ROWS or self._device.device.simulator:
             return False
         stacks = {}
         for index, column in enumerate(columns):
-            if isinstance(column, Stack) or _needs_cells(column, prepared.written[index]):
+            if has_own_arrays(column, prepared.written[index]):
                 if (stack := self._lay_out(column, prepared.written[index])) is None:
                     return False
                 stacks[index] = stack
@@ -99,28 +93,21 @@ class Slabs:
 
     def _lay_out(self, column: Column, written: bool) -> Stack | None:
         """The cells for one parameter's arrays, with the memory to upload if they are inputs."""
-        if isinstance(column, Stack):
-            dtype, shapes = column.dtype, column.shapes
-        else:
-            dtype, shapes = column[0].dtype, list(map(_SHAPE, column))
-            if len(set(map(_DTYPE, column))) > 1:
-                return None
-        sizes = list(map(math.prod, set(shapes)))
-        align, largest = self._transfers.align, max(sizes) * dtype.itemsize
+        if (stack := outline(column)) is None:
+            return None
+        sizes = list(map(math.prod, set(stack.shapes)))
+        align, largest = self._transfers.align, max(sizes) * stack.dtype.itemsize
         if min(sizes) == 0:
             return None
         if largest <= SMALL:
-            stack = Stack(dtype, shapes, max(1 << (largest - 1).bit_length(), align))
-            if not _is_output(column):
-                stack.memory = np.empty(stack.offsets[-1], np.uint8)
-                stack.fill(column, copy_all)
-            return stack
+            cell = max(1 << (largest - 1).bit_length(), align)
+            return filled(Stack(stack.dtype, stack.shapes, cell), column)
 
         # Larger arrays are not copied again, so they must already lie as the cells do.
-        stack, in_place = Stack(dtype, shapes, ALIGN), self._device.in_place
-        if ALIGN % align or stack.offsets[-1] > _SLAB_BYTES or not (in_place or len(sizes) == 1):
+        in_place = self._device.in_place
+        if ALIGN % align or stack.offsets[-1] > MOST_BYTES or not (in_place or len(sizes) == 1):
             return None
-        if _is_output(column):
+        if is_output(column):
             return stack
         if not isinstance(column, Stack) or column.offsets != stack.offsets:
             return None
@@ -146,15 +133,15 @@ class Slabs:
         varying: list[tuple[Callable[[int, Any], None], int, Sequence[Any]]] = []
         for index, column in enumerate(columns):
             if stack := stacks.get(index):
-                is_output, zeroed = _is_output(column), prepared.kernel.zeroed
+                made, zeroed = is_output(column), prepared.kernel.zeroed
                 if self._device.in_place and not _is_small(stack):
-                    memory = (results[index] if is_output else stack).memory
-                    slab = wrapped[index] = transfers.wrap(flight, memory, is_output and zeroed)
+                    memory = (results[index] if made else stack).memory
+                    slab = wrapped[index] = transfers.wrap(flight, memory, made and zeroed)
                     cells = [slab.get_sub_region(a, b - a) for a, b in pairwise(stack.offsets)]
                     flight.keep += cells
                 else:
                     slabs[index], cells = lane.take(index, stack)
-                    if not is_output:
+                    if not made:
                         transfers.write(flight, queue, slabs[index], stack.memory, timed)
                     elif zeroed:
                         transfers.zero(flight, queue, slabs[index], stack.offsets[-1])
@@ -186,18 +173,6 @@ class Slabs:
                 transfers.read(flight, queue, slabs[index], result.memory, timed)
         flight.add_entries(prepared.entries(launches, list(results.values()), flight.begun))
         flight.begun += len(launches)
-
-
-def _needs_cells(column: Sequence[Any], written: bool) -> bool:
-    """Unlike scalars, and one array that every row only reads."""
-    first = column[0]
-    return isinstance(first, np.ndarray | Output) and (
-        written or any(value is not first for value in column)
-    )
-
-
-def _is_output(column: Column) -> bool:
-    return not isinstance(column, Stack) and type(column[0]) is Output
 
 
 def _is_small(stack: Stack) -> bool:
