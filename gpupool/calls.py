@@ -212,8 +212,9 @@ class CommonCalls(abc.ABC, Generic[V]):
             rows = intake.bundled_rows(items, sink.reject)
         else:
             rows = intake.rows(items, not stored, sink.reject)
+        del intake  # an error keeps this frame, and the task may hold a broadcast
         sink.run(rows, total, progress)
-        return list(map(sink.results.pop, range(len(sink.results))))
+        return sink.take()
 
     def _stream(
         self,
@@ -247,15 +248,17 @@ class Calls(CommonCalls["View"]):
         engine = self._engine()
         allowed = engine.workers_for(self._settings.device)
         workers = [w for w in self.workers if w.index in allowed]
+        workers = [worker for worker in workers if worker.pid] or workers
         sink = Gather(engine.coordinator)
         rows = [
             Intake(engine, fn, dataclasses.replace(self._settings, device=worker), sink).row(
                 args, kwargs, worker.index, snapshot=False
             )
-            for worker in [worker for worker in workers if worker.pid] or workers
+            for worker in workers
         ]
-        sink.run(rows, len(rows), progress=False)
-        return [sink.results.pop(row.index) for row in rows]
+        sink.run((rows.pop(0) for _ in workers), len(workers), progress=False)
+        results = sink.take()
+        return [results[worker.index] for worker in workers]
 
     def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> Actor:
         """Make `cls(*args, **kwargs)` in a worker. Its methods run in order and give futures."""

@@ -206,6 +206,7 @@ class Pool(Lifetime[Engine], Calls):
             start_timeout=self._start_timeout,
             max_tasks=self._max_tasks,
             debug=self._debug,
+            traced=self._trace is not None,
             environment=self._environment,
         )
 

@@ -91,13 +91,16 @@ def test_a_failed_row_with_a_broadcast_runs_again_and_then_frees_it(cpu, tmp_pat
         assert eventually(lambda: segment() is None)
 
 
+@pytest.mark.parametrize("bound", [False, True])
 @pytest.mark.parametrize("kept", ["returned", "raised"])
-def test_a_kept_error_does_not_keep_a_released_broadcast(pool, kept):
+def test_a_kept_error_does_not_keep_a_released_broadcast(pool, kept, bound):
     table = pool.broadcast(np.ones(3))
     segment = weakref.ref(table.ref.segment)
     task, keeps = lambda n, table: 1 / (n - 300), kept == "returned"
+    task, tables = (functools.partial(task, table=table), []) if bound else (task, [table])
     try:
-        error = pool.map(task, range(3 * ROWS), table, return_exceptions=keeps)[300]
+        # So many rows that the error comes before the last is read.
+        error = pool.map(task, range(30 * ROWS), *tables, return_exceptions=keeps)[300]
     except ZeroDivisionError as raised:
         error = raised
     pool.release(table)

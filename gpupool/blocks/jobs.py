@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gpupool.blocks.assemble import Assembly
 from gpupool.blocks.split import Split
-from gpupool.coordinator.model import Job, Row, Sink
+from gpupool.coordinator.model import Job, Row, Rows, Sink
 from gpupool.errors import locate
 from gpupool.jobs.engine import Backend
 from gpupool.jobs.gather import Gather
@@ -29,7 +29,7 @@ class _Blocks:
     def __init__(self, split: Split, assembly: Assembly | None) -> None:
         self._split, self._assembly = split, assembly
 
-    def rows(self, engine: Backend, fn: Any, settings: Settings, sink: Sink) -> Iterator[Row]:
+    def rows(self, engine: Backend, fn: Any, settings: Settings, sink: Sink) -> Rows:
         split = self._split
         intake = Intake(engine, fn, settings, sink, source=self)
         self._any_order = intake.any_order

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from gpupool.coordinator.area import Region
 from gpupool.coordinator.pace import Pace
@@ -137,6 +137,9 @@ class Row:
     def let_go(self) -> None:
         """Of its arguments. A failed row's exception may keep the row itself for long."""
         self.parcel = None
+
+
+Rows: TypeAlias = Generator[Row, None, None]
 
 
 class Bundle(Row):

@@ -313,7 +313,7 @@ class Scheduler:
         job, first = group.job, group.rows[0]
         pace = job.pace(worker.index)
         careful = first.careful or job.once or self._debug
-        if worker.chunks and (careful or not worker.may_queue(first, self._now, self._depth)):
+        if worker.chunks and (careful or not worker.may_queue(group, self._now, self._depth)):
             return False
         if (
             self._mixed

@@ -56,6 +56,7 @@ class Config:
     start_timeout: float
     max_tasks: int | None
     debug: bool
+    traced: bool
     environment: dict[str, str]
 
 
@@ -269,9 +270,8 @@ class Supervisor:
         staging = link.staging
         assert staging is not None
         options = config.build_options[slot.index]
-        setup = messages.Setup(
-            link.identity, slot.index, slot.device, options, staging.id, config.debug, _log_level()
-        )
+        modes = (config.debug, config.traced, _log_level())
+        setup = messages.Setup(link.identity, slot.index, slot.device, options, staging.id, *modes)
         with contextlib.suppress(ConnectionError):
             fds = (self._socket_fd, link.express_far_end.fileno(), link.page.fd)
             messages.tell(child.control, setup, *fds)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpupool.coordinator.area import Area, Region
-from gpupool.coordinator.backlog import Place
-from gpupool.coordinator.model import Chunk, Home, Row
+from gpupool.coordinator.backlog import Group, Place
+from gpupool.coordinator.model import Chunk, Home
 from gpupool.transport.tables import SMALL
 
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
+TRICKLE = 2
+_WORTH_A_CHUNK = 8 << 20
 
 
 class State(enum.Enum):
@@ -52,13 +54,16 @@ class Worker:
             return False  # a task that crashes would take the actors' state with it
         return self.index in place
 
-    def may_queue(self, row: Row, now: float, depth: int) -> bool:
-        """Whether to send it a row while it is still busy, so that it never waits."""
+    def may_queue(self, group: Group, now: float, depth: int) -> bool:
+        """Whether to send it rows while it is still busy, so that it never waits."""
+        row = group.rows[0]
         if self.chunks[-1].careful or self.overdue(now):
             return False
         if row.each < SMALL:  # few chunks at a time, so that small rows gather into large ones
             begun = self.chunks[0].sent  # staging more would keep the GIL from sending the first
             return begun and len(self.chunks) < 3 + bool(row.reach) and self.load < HORIZON
+        if row.held and len(self.chunks) >= TRICKLE and group.count * row.each < _WORTH_A_CHUNK:
+            return False  # they come one by one, and a chunk for each would slow their coming
         # A few copies, each on several threads, keep the device fed more evenly than many.
         if sum(not chunk.staged for chunk in self.chunks) > depth // 3:
             return False

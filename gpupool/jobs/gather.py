@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -9,7 +10,7 @@ from typing import Any
 
 from gpupool.coordinator.condition import Condition
 from gpupool.coordinator.dispatcher import Dispatcher
-from gpupool.coordinator.model import Bundle, Row, Sink
+from gpupool.coordinator.model import Bundle, Row, Rows, Sink
 from gpupool.errors import PoolClosedError
 from gpupool.jobs.progress import Progress, showing
 
@@ -22,7 +23,7 @@ _COUNT, _ORIGIN = operator.attrgetter("count"), operator.attrgetter("origin")
 class Gather(Sink):
     def __init__(self, coordinator: Dispatcher, keep_errors: bool = False) -> None:
         self.coordinator = coordinator
-        self.results: dict[Any, Any] = {}  # by index
+        self.results: list[Any] = []  # by index
         self.error: BaseException | None = None
         self.ended = 0
         self._keep_errors = keep_errors
@@ -34,9 +35,10 @@ class Gather(Sink):
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
         with self._changed:
             if rows and type(first := rows[0]) is Bundle:
-                self.results.update(enumerate(values, first.index))
+                self._put(first.index, values)
             else:
-                self.results.update(zip([row.index for row in rows], values, strict=True))
+                for row, value in zip(rows, values, strict=True):
+                    self._put(row.index, [value])
             self._end(rows)
 
     def fail(self, row: Row, error: BaseException) -> None:
@@ -56,10 +58,20 @@ class Gather(Sink):
 
     def _record(self, index: int | None, error: BaseException) -> None:
         if self._keep_errors:
-            self.results[index] = error
+            self._put(index, [error])
         elif self.error is None:
             self.error = error
             self.cancel(abort=False)
+
+    def _put(self, index: int | None, values: Sequence[Any]) -> None:
+        assert index is not None
+        if self.error is None:
+            self.results += [None] * (index - len(self.results))
+            self.results[index : index + len(values)] = values
+
+    def take(self) -> list[Any]:
+        results, self.results = self.results, []
+        return results
 
     def add(self, rows: list[Row]) -> None:
         with self._changed:
@@ -76,9 +88,10 @@ class Gather(Sink):
         with self._changed:
             self.coordinator.cancel(list(self._unfinished), abort)
 
-    def run(self, rows: Iterable[Row], total: int | None, progress: Progress) -> None:
+    def run(self, rows: Rows, total: int | None, progress: Progress) -> None:
         """Run the rows and wait for them. Raises the first error."""
-        with self.coordinator.held(), showing(progress, lambda: (self.ended, total)):
+        shown = showing(progress, lambda: (self.ended, total))
+        with self.coordinator.held(), shown, contextlib.closing(rows):
             try:
                 try:
                     self._feed(rows)

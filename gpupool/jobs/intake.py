@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupool.coordinator.model import Bundle, Job, Row, Sink, Source
+from gpupool.coordinator.model import Bundle, Job, Row, Rows, Sink, Source
 from gpupool.coordinator.sizing import CHUNK_ROWS
 from gpupool.coordinator.supervisor import WorkerInfo
 from gpupool.devices.selection import Selection
@@ -98,7 +98,7 @@ class Intake:
 
     def rows(
         self, calls: Iterable[Sequence[Any]], snapshot: bool, reject: Reject, start: int = 0
-    ) -> Iterator[Row]:
+    ) -> Rows:
         for index, args in enumerate(calls, start):
             try:
                 row = self.row(args, None, index, snapshot)
@@ -107,7 +107,7 @@ class Intake:
             else:
                 yield row
 
-    def bundled_rows(self, calls: Iterator[Sequence[Any]], reject: Reject) -> Iterator[Row]:
+    def bundled_rows(self, calls: Iterator[Sequence[Any]], reject: Reject) -> Rows:
         """For arguments that stay as they are, so that they can be read ahead."""
         start = 0
         while batch := list(itertools.islice(calls, CHUNK_ROWS)):
@@ -148,6 +148,8 @@ class Intake:
 
     def _traits(self, column: tuple[Any, ...]) -> list[list[Any]]:
         """All that tells one row's argument from another's, for packing it and finding its job."""
+        if _all_alike(column) and (self.any_order or column[0].ndim < 2):
+            return []
         kinds = list(map(type, column))
         if kinds.count(np.ndarray) < len(kinds):
             by_type = SCALARS.issuperset(kinds) and not self._template
@@ -214,6 +216,17 @@ class Intake:
         sink, chunksize, source = self._terms
         terms = (settings.retries, settings.task_timeout, once, chunksize, source)
         return Job(task, sink, workers, *terms, writes=writes)
+
+
+def _all_alike(column: tuple[Any, ...]) -> bool:
+    """Whether they are arrays of one shape and dtype, which all own their memory or view one."""
+    if (kind := type(first := column[0])) is not np.ndarray:
+        return False
+    shape, dtype, base = first.shape, first.dtype, first.base
+    for x in column:
+        if type(x) is not kind or x.shape != shape or x.dtype is not dtype or x.base is not base:
+            return False
+    return True
 
 
 def _seen(value: Any) -> Any:

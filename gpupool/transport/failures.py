@@ -29,5 +29,6 @@ def pack_failure(error: BaseException) -> Failure:
 def unpack_failure(failure: Failure) -> Exception:
     data, text = failure
     with contextlib.suppress(Exception):
-        return cast(Exception, unpack_result(data, ()))  # no variable: its traceback leads here
+        # Its traceback will keep the frames that made it, and their callers'. A generator has none.
+        return cast(Exception, next(unpack_result(each, ()) for each in [data]))
     return RemoteError(f"the task raised an exception that cannot be sent back as it is:\n{text}")

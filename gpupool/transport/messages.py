@@ -131,6 +131,7 @@ class Setup(NamedTuple):
     build_options: tuple[str, ...]
     staging: int
     debug: bool
+    traced: bool
     log_level: int
 
 

@@ -47,7 +47,7 @@ class Device:
         self.index = setup.worker
         self.state: dict[Any, Any] = {}
         self.block: slice | None = None
-        self.page = page
+        self.page, self.traced = page, setup.traced
         self.in_place = self.device.kind == "cpu" and not self.device.simulator
         self.queue_seen = False  # until then, a plain callable cannot have left work on it
         os.environ["PYOPENCL_CTX"] = "{}:{}".format(*self.address)
@@ -61,6 +61,7 @@ class Device:
         # Code written for one process then shares the worker's context, and makes none per task.
         vars(cl)["create_some_context"] = lambda *args, **kwargs: self.context
         self.compute = self.new_queue()
+        self.untimed = cl.CommandQueue(self.context)  # timing doubles NVIDIA's time for small work
         self.allocator = self.new_pool()
         self.options = tuple(setup.build_options)
         self._options = (*include(_INCLUDE), *quirks.build_options(self.device), *self.options)

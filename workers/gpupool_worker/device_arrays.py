@@ -93,7 +93,7 @@ class DeviceArrays:
             ):
                 waits: list[Any] = []
                 source = transfers.upload(flight, device.compute, host, waits)
-                transfers.duplicate(source, data, nbytes, waits)
+                transfers.duplicate(device.compute, source, data, nbytes, waits)
             else:
                 transfers.write(flight, device.compute, data, host)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.
@@ -166,7 +166,7 @@ class DeviceArrays:
                 if source.events:
                     cl.enqueue_barrier(compute, wait_for=source.events)
                 flight.keep.append(source)
-                self._transfers.download(flight, source.base_data, host, source.offset)
+                self._transfers.download(flight, compute, source.base_data, host, source.offset)
 
 
 @functools.lru_cache(256)

@@ -155,7 +155,7 @@ class Flight:
             parcel = _NO_RESULT
         return self.writer.write([parcel], _RESULT_ALIGN, copy_all)[0]
 
-    def release(self) -> weakref.ref[Array]:
+    def release(self, traced: bool) -> weakref.ref[Array]:
         """Let go of the driver's objects. Gives a reference that lives if a task kept an input."""
         if self._clock:
             with contextlib.suppress(cl.Error):  # an event that failed has no times
@@ -166,9 +166,21 @@ class Flight:
                     start, end = max(zero + start * 1e-9, self._began), min(zero + end * 1e-9, now)
                     if start < end:  # drivers give some commands, such as markers, wild times
                         self._spans.append((lane, start, end))
+            if not traced:
+                self._spans = _summed(self._spans)
         assert self.inputs is not None
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []
         self.keep, self.last_events, self.previous_row = [], {}, []
         self.computing_since = None
         return inputs
+
+
+def _summed(spans: list[Span]) -> list[Span]:
+    """One for each lane, as long as all of them: the caller would pay for each of a row's three."""
+    sums: dict[str, Span] = {}
+    for lane, start, end in spans:
+        _, first, last = sums.get(lane, (lane, start, start))
+        stop = max(last, end)
+        sums[lane] = (lane, first + max(start - last, 0), stop)
+    return list(sums.values())

@@ -80,7 +80,7 @@ class Flights(deque[Flight]):
         self.wait(flight, list(flight.last_events.values()))
         flight.settled = flight.limit
         page[PHASE] = Phase.RELEASE
-        inputs = flight.release()
+        inputs = flight.release(self._device.traced)
         self.popleft()
         flush_output()
         if self._kept:

@@ -150,7 +150,8 @@ class Launcher:
         self, flight: Flight, prepared: Prepared, launch: Launch, places: list[tuple[Array, int]]
     ) -> None:
         """One launch. Each result has a place: its host bytes, and leading bytes to leave out."""
-        transfers, page, compute = self._transfers, self._device.page, self._device.compute
+        transfers, device, page = self._transfers, self._device, self._device.page
+        compute = device.untimed if flight.work.express else device.compute
         page[PHASE] = Phase.UPLOAD
         destinations = dict(zip(prepared.returned, places, strict=True))
         waits: list[Any] = []
@@ -184,9 +185,9 @@ class Launcher:
         short = len(flight.writer.memories) == 1 and not flight.work.careful
         page[PHASE] = Phase.DOWNLOAD if short else Phase.WAIT
         for buffer in wrapped:
-            transfers.synchronize(flight, buffer)
+            transfers.synchronize(flight, compute, buffer)
         for buffer, host, skip in downloads:
-            transfers.download(flight, buffer, host, skip, after=last)
+            transfers.download(flight, compute, buffer, host, skip, after=last)
 
     def _merge(
         self,

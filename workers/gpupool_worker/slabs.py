@@ -59,8 +59,7 @@ def _new_slab(context: Any, index: int, cell: int) -> tuple[Any, list[Any]]:
 class Slabs:
     def __init__(self, device: Device, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
-        # Timing each launch would slow small rows by a third.
-        self._small = _Lane(cl.CommandQueue(device.context))
+        self._small = _Lane(device.untimed)
         # Taking turns, one uploads while another downloads.
         queues = [device.new_queue() for _ in range(3)] if transfers.overlaps else [device.compute]
         self._large = deque(map(_Lane, queues))
@@ -168,7 +167,7 @@ class Slabs:
         flight.track(queue, events[1], "compute" * timed, first)
         for index, result in results.items():
             if index in wrapped:
-                transfers.synchronize(flight, wrapped[index])
+                transfers.synchronize(flight, queue, wrapped[index])
             else:
                 transfers.read(flight, queue, slabs[index], result.memory, timed)
         flight.add_entries(prepared.entries(launches, list(results.values()), flight.begun))

@@ -91,7 +91,7 @@ class Transfers:
             if not written:
                 return self.resident(constant)
             copy = self.allocate(flight, host.nbytes)
-            return self.duplicate(self.resident(constant), copy, host.nbytes)
+            return self.duplicate(queue, self.resident(constant), copy, host.nbytes)
         if (not written or host.base is flight.inputs) and (buffer := self.wrap(flight, host)):
             return buffer
         buffer = self.allocate(flight, host.nbytes)
@@ -146,11 +146,13 @@ class Transfers:
             lane = "download" if timed and part.nbytes >= SMALL else ""
             flight.track(queue, _read(queue, buffer, part, offset + start, waits, False), lane)
 
-    def duplicate(self, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()) -> Any:
+    def duplicate(
+        self, queue: Any, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()
+    ) -> Any:
         body = self._body(nbytes)
         for start, size in ((0, body), (body, nbytes - body)):
             if size:
-                _copy(self.compute, source, target, size, start, start, waits)
+                _copy(queue, source, target, size, start, start, waits)
         return target
 
     def zero(self, flight: Flight, queue: Any, buffer: Any, nbytes: int) -> None:
@@ -161,18 +163,24 @@ class Transfers:
             self.write(flight, queue, buffer, _ZEROS[:nbytes])
 
     def download(
-        self, flight: Flight, buffer: Any, host: Array, offset: int = 0, after: Any = None
+        self,
+        flight: Flight,
+        queue: Any,
+        buffer: Any,
+        host: Array,
+        offset: int = 0,
+        after: Any = None,
     ) -> None:
         """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
         if after and self.overlaps and host.nbytes >= SMALL:
             self.read(flight, self._download, buffer, host, True, offset, [after])
         else:
-            self.read(flight, self.compute, buffer, host, True, offset)
+            self.read(flight, queue, buffer, host, True, offset)
 
-    def synchronize(self, flight: Flight, wrapped: Any) -> None:
+    def synchronize(self, flight: Flight, queue: Any, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""
         view, _ = _cl_any.enqueue_map_buffer(
-            self.compute,
+            queue,
             wrapped,
             cl.map_flags.READ,
             0,
@@ -180,7 +188,7 @@ class Transfers:
             np.dtype(np.uint8),
             is_blocking=False,
         )
-        flight.track(self.compute, view.base.release(self.compute))
+        flight.track(queue, view.base.release(queue))
 
     def trim(self) -> None:
         """Ragged sizes would otherwise fill the device with cached buffers."""
