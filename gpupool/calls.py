@@ -190,9 +190,10 @@ class CommonCalls(abc.ABC, Generic[V]):
             raise TypeError("shared memory has no masks. Pass x.filled(value), or x.data.")
         source = np.asarray(array, dtype)
         shared = shared_zeros(source.shape, source.dtype)
+        threads = self._engine().coordinator.threads
         if segment := segment_of(shared):
-            segment.touch(0, segment.size)
-        self._engine().coordinator.threads.copy_all([(shared, source)])
+            threads.touch(segment, 0, segment.size)
+        threads.copy_all([(shared, source)])
         return shared
 
     def _gather(

@@ -19,6 +19,7 @@ from gpupool.jobs.stream import Stream, Window
 from gpupool.tasks.task import explained
 from gpupool.transport.messages import Block
 from gpupool.transport.parcels import Parcel, pack_call
+from gpupool.transport.segments import Array
 
 T = TypeVar("T")
 
@@ -79,14 +80,22 @@ class _Assembler(Gather):
         self._assembly = assembly
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
+        copies: list[tuple[Array, Array]] = []  # made together, so that the GIL changes hands once
+        errors: dict[Row, BaseException] = {}
         for row, value in zip(rows, values, strict=True):
             assert row.index is not None
             try:
-                if self.error is None:
-                    self.coordinator.threads.copy_all(self._assembly.place(row.index, value))
+                if self.error is None and not errors:
+                    copies += self._assembly.place(row.index, value)
             except BaseException as error:
-                # Its traceback would keep the staging area mapped.
-                self.fail(row, locate(error.with_traceback(None), row.index, None))
+                errors[row] = error.with_traceback(None)  # which would keep the staging area mapped
+        try:
+            self.coordinator.threads.copy_all(copies)
+        except BaseException as error:
+            errors.setdefault(rows[0], error.with_traceback(None))
+        for row in rows:
+            if row in errors:
+                self.fail(row, locate(errors.pop(row), row.index, None))
             else:
                 self.discard(row)
 

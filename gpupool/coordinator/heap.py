@@ -54,12 +54,24 @@ class _Arena:
             self.memory.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
+class _Plot(weakref.ref[Array]):
+    """Where an array lies. `weakref.finalize` would give the collector five objects for each."""
+
+    __slots__ = ("arena", "end", "first")
+    arena: _Arena
+    first: int
+    end: int
+
+
+_plots: dict[int, _Plot] = {}  # by id. They outlive their heap
+
+
 class Heap:
     def __init__(self, limit: int = 0, on_dropped: Callable[[], object] = int) -> None:
         """At most `limit` bytes await reuse. After `on_dropped`, the owner must soon `sweep`."""
         self._limit, self._on_dropped = limit, on_dropped
         self._lock = threading.Lock()
-        # Finalizers run anywhere, even under the lock, so they only append here.
+        # Arrays are collected anywhere, even under the lock, which then only appends here.
         self._inbox: deque[tuple[_Arena, int, int]] = deque()
         self._idle: dict[_Arena, None] = {}  # those with gaps, oldest first
         self._idle_bytes = 0
@@ -92,7 +104,7 @@ class Heap:
         """Copies of a stack's arrays."""
         used = stack.offsets[-1]
         if stack.small or used < LARGE:
-            return list(map(np.ndarray.copy, stack.arrays()))
+            return list(map(np.ndarray.copy, stack.views()))
         size = round_up(used, PAGE)
         arena, start = self._place(size)
         edges = [start + offset for offset in (*stack.offsets[:-1], size)]
@@ -137,10 +149,14 @@ class Heap:
     def _array(self, arena: _Arena, shape: Shape, dtype: Any, first: int, end: int) -> Array:
         # Its base is no array, so every view of it refers to it and keeps it alive.
         array = np.ndarray(shape, dtype, arena.memory, first)
-        weakref.finalize(array, self._dropped, arena, first, end).atexit = False
+        plot = _Plot(array, self._on_collected)
+        plot.arena, plot.first, plot.end = arena, first, end
+        _plots[id(plot)] = plot
         return array
 
-    def _dropped(self, arena: _Arena, first: int, end: int) -> None:
+    def _on_collected(self, plot: Any) -> None:
+        del _plots[id(plot)]
+        arena, first, end = plot.arena, plot.first, plot.end
         if not self._limit:
             arena.give_back(first, end)
         elif first < end:

@@ -10,14 +10,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from gpupool import linux
-from gpupool.transport.segments import Array
+from gpupool.transport.segments import Array, Mapping
 
+T = TypeVar("T")
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
 
-_PIECE = 4 << 20
+_PIECE, _TOUCHED_PIECE = 4 << 20, 32 << 20
 _CROWD = 4  # more threads than this wait longer for the GIL than a copy of 1 MiB takes
 
 
@@ -106,18 +107,35 @@ class Threads:
         """Copy on this thread, helped by as many others as are idle."""
         copy = _copy_at_once if self._limit > _CROWD else copy_all
         nbytes = sum(destination.nbytes for destination, _ in copies)
-        idle = self._limit - max(self._unfinished, 1)
-        helpers = min(idle, nbytes // _PIECE - 1)
-        if helpers <= 0 or 2 * idle < self._limit:  # among busy threads, pieces only add hand-overs
+        if not (helpers := self._helpers_for(nbytes)):
             copy(copies)
             return
         size = -(-nbytes // (helpers + 1))
-        pieces = deque(_grouped((p for pair in copies for p in _split(*pair, size)), size))
+        pieces = _grouped((p for pair in copies for p in _split(*pair, size)), size)
+        self._share(copy, deque(pieces), helpers)
+
+    def touch(self, mapping: Mapping, start: int, size: int) -> None:
+        """`mapping.touch`, helped likewise."""
+        end = start + size
+        pieces = deque(range(start, end, _TOUCHED_PIECE))
+
+        def touch(first: int) -> None:
+            mapping.touch(first, min(_TOUCHED_PIECE, end - first))
+
+        self._share(touch, pieces, min(self._helpers_for(size), len(pieces) - 1))
+
+    def _helpers_for(self, nbytes: int) -> int:
+        idle = self._limit - max(self._unfinished, 1)
+        if 2 * idle < self._limit:  # among busy threads, pieces only add hand-overs
+            return 0
+        return max(min(idle, nbytes // _PIECE - 1), 0)
+
+    def _share(self, work: Callable[[T], None], pieces: deque[T], helpers: int) -> None:
         shares: list[Future[None]] = [Future() for _ in range(helpers)]
         for share in shares:
-            self.run(functools.partial(_help, share, copy, pieces))
+            self.run(functools.partial(_help, share, work, pieces))
         try:
-            _drain(copy, pieces)
+            _drain(work, pieces)
         finally:
             pieces.clear()
             # A helper that has not begun is never waited for: it may be queued behind this call.
@@ -149,19 +167,19 @@ def _grouped(copies: Iterator[tuple[Array, Array]], size: int) -> Iterator[Copie
         yield group
 
 
-def _help(share: Future[None], copy: Callable[[Copies], None], pieces: deque[Copies]) -> None:
+def _help(share: Future[None], work: Callable[[T], None], pieces: deque[T]) -> None:
     if share.set_running_or_notify_cancel():
         try:
-            _drain(copy, pieces)
+            _drain(work, pieces)
             share.set_result(None)
         except BaseException as error:
             share.set_exception(error)
 
 
-def _drain(copy: Callable[[Copies], None], pieces: deque[Copies]) -> None:
+def _drain(work: Callable[[T], None], pieces: deque[T]) -> None:
     while True:
         try:
             piece = pieces.popleft()
         except IndexError:
             return
-        copy(piece)
+        work(piece)

@@ -87,11 +87,14 @@ class Stack:
         return stack.at([self.memory], 0, self.offsets[part.start])
 
     def arrays(self) -> list[Array]:
+        return list(self.views())
+
+    def views(self) -> Iterable[Array]:
         dtype, memory = self.dtype, self.memory
         if len(self.shapes) == 1:
             return [np.ndarray(self.shapes[0], dtype, memory)]
         if self._regular():
-            return list(self._block())
+            return self._block()
         pairs = zip(self.shapes, self.offsets, strict=False)
         return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
 
