@@ -243,3 +243,47 @@ def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch
         errors = pool.map(abs, range(ROWS), return_exceptions=True)
     assert {repr(e) for e in errors} == {repr(error())}
     assert [e.__notes__ for e in errors] == [[f"gpupool: raised by item {n}"] for n in range(ROWS)]
+
+
+shape = iter(range(10**6)).__next__  # a global under an innocent name
+
+
+def counter():
+    numbers = iter(range(10**6))
+    return lambda: next(numbers)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: 2 * x.size + len(x) + x.shape[-1], lambda n: 4),
+        (lambda y, a: y.size + a, lambda n: 1 + n % 3),
+        (lambda x: x[0], lambda n: n),
+        (lambda x: x.max(), lambda n: n),
+        (lambda x: max(x), lambda n: n),
+        (lambda x: 1 if x else 0, lambda n: n > 0),
+        (lambda x: 1 if x == 5 else 0, lambda n: n == 5),
+        (lambda x: 1 if x != 5 else 0, lambda n: n != 5),
+        (lambda x: len(f"{x}"), lambda n: len(str(n)) + 2),
+        (lambda x: (lambda: x.sum())(), lambda n: n),
+        (lambda: shape(), None),
+        (counter(), None),
+    ],
+)
+def test_a_function_for_a_scalar_sees_each_row(pool, function, expected):
+    source = "kernel void k(global const int *x, int a, int n, global int *y) { *y = n; }"
+    task = functools.partial(gpupool.Kernel(source), n=function)
+    xs = list(np.arange(ROWS, dtype=np.int32)[:, None])
+    for scalars in ([0] * ROWS, [n % 3 for n in range(ROWS)]):
+        ys = np.concatenate(pool.map(task, xs, scalars)).tolist()
+        if expected is None:
+            assert len(set(ys)) > ROWS // 4
+        elif function.__code__.co_argcount == 1 or any(scalars):
+            assert ys == [expected(n) for n in range(ROWS)]
+
+
+def test_an_array_can_be_its_own_rows_grid(pool):
+    source = "kernel void k(global const long *n, global int *y) { y[get_global_id(0)] = 1; }"
+    kernel = gpupool.Kernel(source, shape=9, grid=lambda n: n)
+    ys = pool.map(kernel, np.arange(ROWS)[:, None] % 9)
+    assert [y.sum() for y in ys] == [n % 9 for n in range(ROWS)]

@@ -70,7 +70,7 @@ class Coordinator(Dispatcher):
         super().__init__()
         self.config, self.record = config, record
         # With a copy on every core, a worker that wakes would wait milliseconds for one.
-        copiers = max(2, min(_COPY_THREADS, linux.cores() * int(os.environ.get("TH", 6)) // 8))
+        copiers = max(2, min(_COPY_THREADS, linux.cores() * 3 // 4))
         workers = [
             Worker(
                 index,

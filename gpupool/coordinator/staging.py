@@ -96,7 +96,7 @@ def write(
         if not all(each is None or cargo.link.holds(each.id) for each in cargo.attached):
             cargo.link.attach(cargo.attached)
 
-    if not inputs.area:  # pinning would touch all of it, on one thread
+    if not inputs.area and segment.untouched:  # pinning would touch all of it, on one thread
         pins = job.task.on_device and cargo.link.device.kind == "gpu"
         staged = inputs.size - sum(row.private for row in rows)
         threads.touch(segment, 0, segment.size if pins else staged)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpupool.tasks import by_shape
 from gpupool.tasks.kernel import Call, Kernel, Local
 from gpupool.tasks.parameters import Parameter
 from gpupool.transport.parcels import NUMPY_SCALARS, exactly
@@ -69,7 +70,7 @@ class Binding:
         self.returned = [i for i, p in enumerate(parameters) if p.name in (*out, *kernel.inout)]
         self._lanes: dict[tuple[str, np.dtype[Any]], int] = {}
         self._indexes = {parameter.name: index for index, parameter in enumerate(parameters)}
-        self._varies = callable(kernel.local)
+        self._varies = callable(kernel.local) and not by_shape.identity(kernel.local)
         self._known: dict[Hashable, tuple[list[Any], list[tuple[int, int]], Shape, Any]] = {}
 
     def bind(self, call: Call) -> Launch:
@@ -82,13 +83,13 @@ class Binding:
             for index, position in arrays:
                 arguments[index] = given[position]
             return Launch(arguments, grid, local, call.finish, True)
-        launch = self._work_out(call)
-        if key is not None:
+        launch = self._work_out(call, key is not None)
+        if launch.repeats:
             if len(self._known) >= _KNOWN_CALLS:
                 self._known.clear()
             given = (*call.args, *call.kwargs.values())
             if sum(type(value) is np.ndarray for value in given) > len(self._arrays):
-                return launch  # a vector was passed as an array, whose content counts
+                return launch._replace(repeats=False)  # a vector's content counts
             names = [name for name in self._input_names if name not in call.kwargs]
             positions = {name: at for at, name in enumerate((*names, *call.kwargs))}
             arrays = [(self._indexes[p.name], positions[p.name]) for p in self._arrays]
@@ -97,11 +98,18 @@ class Binding:
         return launch
 
     def _key(self, call: Call) -> Hashable:
-        """All that a launch depends on; None if that may be more, as a function's result may."""
+        """All that a launch depends on; None if that may be more, as with most functions."""
         shapes = call.shape if type(call.shape) is dict else {None: call.shape}
-        if self._varies or not _FIXED.issuperset(map(type, (call.grid, *shapes.values()))):
+        if self._varies:
             return None
-        key: list[Any] = [tuple(shapes.items()), call.grid, *call.kwargs]
+        key: list[Any] = [tuple(shapes), *call.kwargs]
+        for extent in (call.grid, *shapes.values()):
+            if type(extent) in _FIXED:
+                key.append(extent)
+            elif code := by_shape.identity(extent):
+                key.append(code)
+            else:
+                return None
         for value in (*call.args, *call.kwargs.values()):
             kind = type(value)
             if kind is np.ndarray and value.ndim and value.flags.c_contiguous:
@@ -110,11 +118,13 @@ class Binding:
                 key.append((value.shape, value.dtype, self._is_broadcast(value)))
             elif kind in (int, float) or kind in NUMPY_SCALARS:
                 key.append(exactly(value))
+            elif code := by_shape.identity(value):
+                key.append(code)
             else:
                 return None
         return tuple(key)
 
-    def _work_out(self, call: Call) -> Launch:
+    def _work_out(self, call: Call, has_key: bool) -> Launch:
         values = self._assign(call)
         lead: Shape | None = None  # the shape, in elements, of the first array
         for parameter in self._arrays:
@@ -132,7 +142,7 @@ class Binding:
                 )
         if lead is None and self._arrays:  # a sweep over scalars, say
             lead = self._elements(self._arrays[0], values)
-        scope = _Scope(self, call, values, lead)
+        scope = _Scope(self, call, values, lead, has_key)
         arguments = values.copy()
         for parameter in self._outputs:
             arguments[parameter.name] = scope.output(parameter)
@@ -145,7 +155,8 @@ class Binding:
                 f"{self.name}: local is {local} and grid is {grid}, but they need the same number "
                 "of dimensions. The default grid is flat."
             )
-        return Launch([arguments[name] for name in self._by_name], grid, local, call.finish)
+        in_order = [arguments[name] for name in self._by_name]
+        return Launch(in_order, grid, local, call.finish, scope.repeats)
 
     def _assign(self, call: Call) -> dict[str, Any]:
         names = self._input_names
@@ -251,10 +262,16 @@ class _Scope:
     """One call's values by name, which functions given for scalars and extents may ask for."""
 
     def __init__(
-        self, binding: Binding, call: Call, values: dict[str, Any], lead: Shape | None
+        self,
+        binding: Binding,
+        call: Call,
+        values: dict[str, Any],
+        lead: Shape | None,
+        repeats: bool,
     ) -> None:
         self._binding, self._call, self._values, self._lead = binding, call, values, lead
         self._resolving: list[str] = []
+        self.repeats = repeats  # until a function needs an array's content
 
     def lead(self) -> Shape:
         if self._lead is None:
@@ -311,7 +328,11 @@ class _Scope:
         known = self._binding._by_name
         required, optional = _named_parameters(function)
         self._binding._check_names("a function", required, known, "parameters")
-        return function(**{name: self.value(name) for name in required + optional if name in known})
+        arguments = {name: self.value(name) for name in required + optional if name in known}
+        if self.repeats and (value := by_shape.result(function, arguments)) is not None:
+            return value
+        self.repeats = False
+        return function(**arguments)
 
 
 @functools.lru_cache(256)

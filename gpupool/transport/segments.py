@@ -37,6 +37,10 @@ class Mapping:
         weakref.finalize(self, linux.unmap_memory, self.address, size).atexit = False
         self._touched: set[int] = set()
 
+    @property
+    def untouched(self) -> bool:
+        return not self._touched
+
     def touch(self, start: int, size: int) -> None:
         """Back a stretch that is about to be used with huge pages, which fault in faster."""
         for page in range(start - start % linux.HUGE_PAGE, start + size, linux.HUGE_PAGE):
