@@ -347,3 +347,11 @@ def test_a_kernels_functions_see_their_own_block(pool, block, shared):
         assert pool.submit(task, x[:1]).result() == [-7]
     firsts = pool.map_reduce(task, x, block=block, combine=lambda a, b: np.append(a, b))
     assert np.array_equal(firsts, np.arange(len(x)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_failed_copy_names_its_own_block(pool):
+    x = np.ones(400)
+    x[281] = 1e300
+    with pytest.raises(RuntimeWarning, match="raised by item 70"):
+        pool.map_blocks(np.negative, x, block=4, out=np.empty(400, np.float32))

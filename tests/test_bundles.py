@@ -248,6 +248,13 @@ def test_rows_that_fail_together_each_get_an_error_of_their_own(cpu, monkeypatch
 shape = iter(range(10**6)).__next__  # a global under an innocent name
 
 
+def peak(x):
+    try:
+        return x.max()
+    except:  # noqa: E722
+        return 1
+
+
 def counter():
     numbers = iter(range(10**6))
     return lambda: next(numbers)
@@ -260,6 +267,7 @@ def counter():
         (lambda y, a: y.size + a, lambda n: 1 + n % 3),
         (lambda x: x[0], lambda n: n),
         (lambda x: x.max(), lambda n: n),
+        (peak, lambda n: n),
         (lambda x: max(x), lambda n: n),
         (lambda x: 1 if x else 0, lambda n: n > 0),
         (lambda x: 1 if x == 5 else 0, lambda n: n == 5),

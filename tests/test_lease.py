@@ -1,6 +1,7 @@
 """Small calls made one after another skip the coordinator, and keep every promise."""
 
 import concurrent.futures
+import dataclasses
 import os
 import signal
 import threading
@@ -178,3 +179,31 @@ def test_a_signal_handler_at_any_step_leaves_the_pool_whole(script, cpu, handler
     done = script(AT_EVERY_STEP.format(index=cpu.index, handler=handler, waits=waits))
     handled, held, unfinished = map(int, done.stdout.split())
     assert handled > 0 == held == unfinished
+
+
+def test_a_refused_launch_waits_for_the_zeroing_before_it(cpu):
+    def delay_fills():
+        import pyopencl as cl
+
+        from gpupool_worker import transfers
+
+        worker, fill = gpupool.current(), transfers._fill
+
+        def delayed(*args):
+            gate = cl.UserEvent(worker.context)
+            threading.Timer(0.3, gate.set_status, [0]).start()
+            worker.state["fill"] = fill(*args, [gate])
+            return worker.state["fill"]
+
+        transfers._fill = delayed
+
+    source = "kernel void k(int group, global float *y) { y[get_global_id(0)] = 1; }"
+    kernel = gpupool.Kernel(source, shape=16384, grid=64, local=lambda group: group)
+    with gpupool.Pool([dataclasses.replace(cpu, kind="gpu")]) as pool:
+        for _ in range(100):  # until it is known to be brief
+            pool.submit(kernel, 8).result()
+        pool.submit(delay_fills).result()
+        time.sleep(0.02)
+        assert isinstance(pool.submit(kernel, 7).exception(), gpupool.DeviceError)
+        status = pool.submit(lambda: gpupool.current().state["fill"].command_execution_status)
+        assert status.result() == 0

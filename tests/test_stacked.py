@@ -1,5 +1,7 @@
 """On a GPU, many rows of a Kernel share one launch, and nothing but the time shows it."""
 
+import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -164,8 +166,29 @@ def test_a_bad_row_among_them_fails_alone(pool):
 
 
 def test_a_wrapper_that_does_not_build_costs_nothing(pool):
-    kernel = elementwise(X_TO_Y, "y[i] = -x[i]", "#define gpupool_table )")
+    kernel = elementwise(X_TO_Y, "y[i] = -x[i]", "constant int gpupool_rows = 0;")
     same_as_alone(pool, kernel, arrays(10), shared=False)
+
+
+@pytest.mark.parametrize("macro", ["ulong uint", "float int", "scale other"])
+def test_a_macro_cannot_change_the_wrapper(pool, macro):
+    source = """kernel void other(global const float *x, float a, global float *y) { *y = 0; }
+    kernel void scale(global const float *x, float a, global float *y) { *y = a * *x; }"""
+    kernel = Kernel(f"{source}\n#define {macro}", "scale")
+    same_as_alone(pool, kernel, arrays(1), range(ROWS), shared=False)
+
+
+def test_a_wrapper_that_crashes_the_compiler_does_so_once(cpu):
+    def crash_on_wrappers():
+        worker = gpupool.current()
+        build = worker.compile
+        worker.compile = lambda text, *more: os._exit(1) if "_rows" in text else build(text, *more)
+        count_launches()
+
+    xs = arrays([4] * 5000)
+    with gpupool.Pool([replace(cpu, kind="gpu")], initializer=crash_on_wrappers, retries=0) as pool:
+        np.testing.assert_array_equal(pool.map(elementwise(X_TO_Y, "y[i] = x[i]"), xs), xs)
+        assert pool.workers[0].restarts == 1
 
 
 @pytest.mark.parametrize(
@@ -181,9 +204,10 @@ def test_a_wrapper_that_does_not_build_costs_nothing(pool):
         ("get_global_linear_id()", (), False),
         ('printf("row")', (), False),
         ("ID(2)", ("-DID=get_global_id",), False),
+        ("1", ("-D", "ulong=uint"), False),
         ("counter++", ("-cl-std=CL2.0",), False),
     ],
 )
 def test_a_kernel_that_could_tell_keeps_its_own_launches(body, options, shares):
     code = grid.reachable_code(f"kernel void k(global int *y) {{ *y = {body}; }}", "k", options)
-    assert grid.can_share_a_launch(code) == shares
+    assert grid.can_share_a_launch(code, "ulong") == shares

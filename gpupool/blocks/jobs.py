@@ -80,24 +80,27 @@ class _Assembler(Gather):
         self._assembly = assembly
 
     def deliver(self, rows: Sequence[Row], values: Sequence[Any]) -> None:
-        copies: list[tuple[Array, Array]] = []  # made together, so that the GIL changes hands once
-        errors: dict[Row, BaseException] = {}
+        if len(rows) > 1 and self._write(rows, values) is None:
+            for row in rows:
+                self.discard(row)
+            return
         for row, value in zip(rows, values, strict=True):
-            assert row.index is not None
-            try:
-                if self.error is None and not errors:
-                    copies += self._assembly.place(row.index, value)
-            except BaseException as error:
-                errors[row] = error.with_traceback(None)  # which would keep the staging area mapped
-        try:
-            self.coordinator.threads.copy_all(copies)
-        except BaseException as error:
-            errors.setdefault(rows[0], error.with_traceback(None))
-        for row in rows:
-            if row in errors:
-                self.fail(row, locate(errors.pop(row), row.index, None))
+            if (error := self._write([row], [value])) is not None:
+                self.fail(row, locate(error, row.index, None))
             else:
                 self.discard(row)
+
+    def _write(self, rows: Sequence[Row], values: Sequence[Any]) -> BaseException | None:
+        """Several blocks are copied in one go, so that the GIL changes hands once."""
+        copies: list[tuple[Array, Array]] = []
+        try:
+            for row, value in zip(rows, values, strict=True):
+                assert row.index is not None
+                copies += self._assembly.place(row.index, value) if self.error is None else []
+            self.coordinator.threads.copy_all(copies)
+        except BaseException as error:
+            return error.with_traceback(None)  # which would keep the staging area mapped
+        return None
 
 
 def map_blocks(

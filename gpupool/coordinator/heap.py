@@ -71,7 +71,7 @@ class Heap:
         """At most `limit` bytes await reuse. After `on_dropped`, the owner must soon `sweep`."""
         self._limit, self._on_dropped = limit, on_dropped
         self._lock = threading.Lock()
-        # Arrays are collected anywhere, even under the lock, which then only appends here.
+        # An array may be collected under the lock, so its callback only appends here.
         self._inbox: deque[tuple[_Arena, int, int]] = deque()
         self._idle: dict[_Arena, None] = {}  # those with gaps, oldest first
         self._idle_bytes = 0

@@ -391,6 +391,7 @@ class Scheduler:
                 row.avoid += (self.workers[chunk.worker].device,)
             # A kernel is asynchronous, so with several rows in flight any may be at fault.
             row.careful |= culprit or loss.row < 0
+            row.job.task.suspect = True
         elif chunk.sent and loss.cause == "crash" and loss.signal != signal.SIGKILL and loss.idle:
             # Receiving the row may be what kills the worker, and that must not go on for ever.
             row.mishaps += 1

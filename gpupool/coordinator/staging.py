@@ -114,7 +114,8 @@ def write(
         raise ValueError("an input gave a block that is larger than its shape and dtype say.")
     regions = (segment.id, inputs.start, inputs.size), (segment.id, results.start, results.size)
     ordered, starved = job.home is not None, rows[0].starved
-    terms = (chunk.careful, ordered, starved, starved or job.once or ordered, express)
+    last_try = starved or job.once or ordered
+    terms = (chunk.careful, ordered, starved, last_try, job.task.suspect, express)
     return encode(Work(chunk.id, job.task.id, runs, *regions, bool(refs), blocks, *terms))
 
 

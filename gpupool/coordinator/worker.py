@@ -13,7 +13,6 @@ from gpupool.coordinator.model import Chunk, Home
 from gpupool.transport.tables import SMALL
 
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
-TRICKLE = 2
 _WORTH_A_CHUNK = 8 << 20
 
 
@@ -62,7 +61,7 @@ class Worker:
         if row.each < SMALL:  # few chunks at a time, so that small rows gather into large ones
             begun = self.chunks[0].sent  # staging more would keep the GIL from sending the first
             return begun and len(self.chunks) < 3 + bool(row.reach) and self.load < HORIZON
-        if row.held and len(self.chunks) >= TRICKLE and group.count * row.each < _WORTH_A_CHUNK:
+        if row.held and len(self.chunks) > 1 and group.count * row.each < _WORTH_A_CHUNK:
             return False  # they come one by one, and a chunk for each would slow their coming
         # A few copies, each on several threads, keep the device fed more evenly than many.
         if sum(not chunk.staged for chunk in self.chunks) > depth // 3:

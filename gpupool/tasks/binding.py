@@ -70,7 +70,7 @@ class Binding:
         self.returned = [i for i, p in enumerate(parameters) if p.name in (*out, *kernel.inout)]
         self._lanes: dict[tuple[str, np.dtype[Any]], int] = {}
         self._indexes = {parameter.name: index for index, parameter in enumerate(parameters)}
-        self._varies = callable(kernel.local) and not by_shape.identity(kernel.local)
+        self._varies = callable(kernel.local) and not by_shape.cache_key(kernel.local)
         self._known: dict[Hashable, tuple[list[Any], list[tuple[int, int]], Shape, Any]] = {}
 
     def bind(self, call: Call) -> Launch:
@@ -106,7 +106,7 @@ class Binding:
         for extent in (call.grid, *shapes.values()):
             if type(extent) in _FIXED:
                 key.append(extent)
-            elif code := by_shape.identity(extent):
+            elif code := by_shape.cache_key(extent):
                 key.append(code)
             else:
                 return None
@@ -118,7 +118,7 @@ class Binding:
                 key.append((value.shape, value.dtype, self._is_broadcast(value)))
             elif kind in (int, float) or kind in NUMPY_SCALARS:
                 key.append(exactly(value))
-            elif code := by_shape.identity(value):
+            elif code := by_shape.cache_key(value):
                 key.append(code)
             else:
                 return None

@@ -25,7 +25,7 @@ class _Outline:
         return int(self.shape[0])
 
 
-def identity(function: object) -> Hashable:
+def cache_key(function: object) -> Hashable:
     """Equal for functions that give equal results. None unless it can reach only its arguments."""
     if type(function) is not FunctionType:
         return None
@@ -34,8 +34,8 @@ def identity(function: object) -> Hashable:
         return None
     if not _NAMES.issuperset(names) or any(map(function.__globals__.__contains__, names)):
         return None
-    # A function inside it would have names of its own.
-    return None if type(code) in map(type, code.co_consts) else code
+    # A function inside it has names of its own, and an `except` would hide an outline's refusal.
+    return None if code.co_exceptiontable or type(code) in map(type, code.co_consts) else code
 
 
 def result(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:

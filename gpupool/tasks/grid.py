@@ -9,6 +9,7 @@ from collections import Counter
 _SEES_THE_GRID = re.compile(r"\bget_(?!global_id\b)|local|barrier|group|include|asm|builtin|##")
 _OWN_AXES = re.compile(r"\bget_global_(id|size)\s*\(\s*[01]\s*\)")
 _SEES_OTHER_ROWS = re.compile(r"get_global_id|printf|cl-std")  # newer OpenCL has global variables
+_MACRO = re.compile(r"(?:define|-D)\s*(\w+)")
 _TEXT = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""")
 _MAY_HIDE_BRACES = re.compile(r"#.*([{}]|kernel)|##|include|\?\?|<%|%>|%:")
 _LANDMARK = re.compile(r"kernel\s+void\s+(\w+)|[{};#]")
@@ -28,8 +29,10 @@ def can_be_split(code: str) -> bool:
     return not _SEES_THE_GRID.search(code)
 
 
-def can_share_a_launch(code: str) -> bool:
-    """With other rows, along the grid's third axis."""
+def can_share_a_launch(code: str, wrapper: str) -> bool:
+    """With other rows, along the grid's third axis, through a wrapper that follows the code."""
+    if not set(_MACRO.findall(code)).isdisjoint(re.findall(r"\w+", wrapper)):
+        return False
     rest = _OWN_AXES.sub(" ", code)
     return can_be_split(rest) and not _SEES_OTHER_ROWS.search(rest)
 

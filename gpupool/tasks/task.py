@@ -58,6 +58,7 @@ class Task:
             sys.path[:],
         )
         self.paces: dict[Any, Any] = {}  # what the scheduler has measured
+        self.suspect = False  # a worker was lost while it ran
 
 
 class TaskCache:

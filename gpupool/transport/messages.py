@@ -68,6 +68,7 @@ class Work(NamedTuple):
     ordered: bool  # an actor's calls, which are never handed back
     starved: bool  # it ran out of device memory before, so caches are freed first
     last_try: bool  # running out of device memory is an error, not a reason to run again
+    suspect: bool  # its task has lost a worker, so the driver is given nothing unusual
     express: bool  # it came by the express socket, and a short answer may go back that way
 
 

@@ -93,7 +93,7 @@ class DeviceArrays:
             ):
                 waits: list[Any] = []
                 source = transfers.upload(flight, device.compute, host, waits)
-                transfers.duplicate(device.compute, source, data, nbytes, waits)
+                transfers.duplicate(flight, device.compute, source, data, nbytes, waits)
             else:
                 transfers.write(flight, device.compute, data, host)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.

@@ -169,7 +169,7 @@ class Flight:
                     if start < end:  # drivers give some commands, such as markers, wild times
                         self._spans.append((lane, start, end))
             if not traced:
-                self._spans = _summed(self._spans)
+                self._spans = _closed_up(self._spans)
         assert self.inputs is not None
         inputs = weakref.ref(self.inputs)
         self.inputs, self._clock, self._timed = None, None, []
@@ -178,11 +178,10 @@ class Flight:
         return inputs
 
 
-def _summed(spans: list[Span]) -> list[Span]:
-    """One for each lane, as long as all of them: the caller would pay for each of a row's three."""
-    sums: dict[str, Span] = {}
-    for lane, start, end in spans:
-        _, first, last = sums.get(lane, (lane, start, start))
-        stop = max(last, end)
-        sums[lane] = (lane, first + max(start - last, 0), stop)
-    return list(sums.values())
+def _closed_up(spans: list[Span]) -> list[Span]:
+    """Each lane's spans as one, less the gaps. The caller's thread pays for each that it gets."""
+    lanes: dict[str, Span] = {}
+    for lane, start, end in sorted(spans):
+        _, first, last = lanes.get(lane, (lane, start, start))
+        lanes[lane] = (lane, first + max(start - last, 0), max(last, end))
+    return list(lanes.values())

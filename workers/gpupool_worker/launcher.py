@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from operator import is_
@@ -63,11 +62,10 @@ class Launcher:
             self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
             return map(bind, count(flight.begun), skeletons, rows_of(values, len(skeletons)))
 
-        together = len(skeletons) > 1 and not any(block.targets for block in blocks or ())
-        if together and self._merge(flight, prepared, launches, skeletons, columns):
-            return
-        if not together:
+        if len(skeletons) == 1 or any(block.targets for block in blocks or ()):
             self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
+            return
+        if self._merge(flight, prepared, launches, skeletons, columns):
             return
         each, arguments = _bind_together(launches, skeletons, columns)
         if arguments is None:
@@ -81,13 +79,11 @@ class Launcher:
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
     ) -> bool:
         """Launch the kernel's wrapper once over all the rows, if they allow it."""
-        if len(launches) < FEWEST_ROWS:
+        if len(launches) < FEWEST_ROWS or flight.work.suspect:
             return False
-        if prepared.may_stack and self._stacker.is_due(prepared, len(launches)):
-            prepared.stacked, prepared.may_stack = self._stacker.build(prepared), False
-            flight.since = time.monotonic()
-        if prepared.stacked and (found := self._stacker.launch_for(prepared, launches, columns)):
-            return self._launch_rows(flight, prepared.stacked, launches, *found)
+        wrapper = self._stacker.wrapper_for(flight, prepared, len(launches))
+        if wrapper and (found := self._stacker.launch_for(prepared, launches, columns)):
+            return self._launch_rows(flight, wrapper, launches, *found)
         return False
 
     def _launch_rows(

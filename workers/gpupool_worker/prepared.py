@@ -29,8 +29,6 @@ class Prepared:
         name, parameters = self.compiled.name, self.compiled.parameters
         self.handle = self.compiled.handle
         self.code = reachable_code(kernel.source, name, (*device.options, *kernel.options))
-        self.stacked: Prepared | None = None  # the wrapper that launches many rows
-        self.may_stack = True
         self.binding = Binding(kernel, name, parameters, transfers.is_broadcast)
         self.returned = self.binding.returned
         self.written = [p.space == "global" and not p.const for p in parameters]

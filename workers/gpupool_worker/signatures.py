@@ -36,8 +36,7 @@ class Compiled:
     name: str
     handle: Any
     parameters: list[Parameter]
-    seconds: float = 0.0  # that another build like it is expected to take
-    launches: int = 0  # that could have been shared
+    patience: float = 0.0  # seconds still to spend on launches before another build is worth it
 
 
 def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
@@ -68,7 +67,7 @@ def compile_kernel(device: Device, kernel: Kernel) -> Compiled:
     # Each value that `partial` binds makes a new task, and opening a kernel is slow.
     if name not in program._opened:
         program._opened[name] = _open(device, program, name)
-        program._opened[name].seconds = max(time.monotonic() - began, _SHORTEST_BUILD)
+        program._opened[name].patience = max(time.monotonic() - began, _SHORTEST_BUILD)
     compiled: Compiled = program._opened[name]
     return compiled
 

@@ -12,8 +12,10 @@ left alone: its compiler may not vectorize the call, which is then slower and ro
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -25,13 +27,14 @@ from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import Stack, round_up
 from gpupool_worker.columns import MOST_BYTES, Column, filled, has_own_arrays, is_output, outline
 from gpupool_worker.device import Device
+from gpupool_worker.flight import Flight
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.transfers import Transfers
 
 _NAME = "gpupool_rows"
 _SOURCE = """
 
-kernel void {name}({parameters}, global const ulong *gpupool_table) {{
+kernel void {name}({parameters}global const ulong *gpupool_table) {{
     size_t gpupool_row = get_global_id(2);
     gpupool_table += gpupool_row * {width};
     if (get_global_id(0) < gpupool_table[0] && get_global_id(1) < gpupool_table[1])
@@ -46,32 +49,46 @@ _IDLE_ITEMS, _MOST_ITEMS = 1 << 20, 1 << 30
 class Stacker:
     def __init__(self, device: Device, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
+        self._wrappers: WeakKeyDictionary[Prepared, Prepared | None] = WeakKeyDictionary()
 
-    def is_due(self, prepared: Prepared, rows: int) -> bool:
-        """Whether the kernel's launches, with these, have cost as much as building a wrapper."""
-        compiled = prepared.compiled
-        compiled.launches += rows
-        return compiled.launches * _LAUNCH_SECONDS > compiled.seconds
+    def wrapper_for(self, flight: Flight, prepared: Prepared, rows: int) -> Prepared | None:
+        """It is built once the kernel's launches, with these, have cost as much as a build."""
+        if prepared not in self._wrappers:
+            prepared.compiled.patience -= rows * _LAUNCH_SECONDS
+            if prepared.compiled.patience < 0:
+                self._wrappers[prepared] = self._build(prepared)
+                flight.since = time.monotonic()
+        return self._wrappers.get(prepared)
 
-    def build(self, prepared: Prepared) -> Prepared | None:
-        """The wrapper, unless the kernel could tell that it shares a launch."""
+    def _build(self, prepared: Prepared) -> Prepared | None:
         device = self._device
         if device.device.kind != "gpu" or device.device.simulator:
             return None
-        if prepared.kernel.local is not None or not grid.can_share_a_launch(prepared.code):
+        text = _wrapper_text(prepared)
+        if prepared.kernel.local is not None or not grid.can_share_a_launch(prepared.code, text):
             return None
+        inner, out = prepared.kernel, [f"gpupool_{index}" for index in prepared.returned]
+        kernel = Kernel(inner.source + text, _NAME, out=out, options=inner.options)
+        kernel.zeroed, kernel.exact = inner.zeroed, inner.exact
         try:
-            return Prepared(device, _wrapper(prepared), self._transfers)
+            return Prepared(device, kernel, self._transfers)
         except Exception:
-            prepared.compiled.seconds = math.inf
+            prepared.compiled.patience = math.inf
             return None
 
     def launch_for(
         self, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
     ) -> tuple[Launch, list[Stack]] | None:
         """The wrapper's launch and the layout of its results, if these rows allow it."""
+        grids = [launch.grid for launch in launches]
+        if grids.count(grids[0]) == len(grids):
+            del grids[1:]
+        if set(map(len, grids)) not in ({1}, {2}) or max(map(max, grids)) > _MOST_ITEMS:
+            return None
         table = np.zeros((len(launches), 2 + len(columns)), np.uint64)
-        if not (sizes := _sizes(prepared, [launch.grid for launch in launches], table)):
+        table[:, 1] = 1
+        table[:, : len(grids[0])] = grids
+        if not (sizes := _cover(prepared.code, table[:, :2])):
             return None
         arguments: list[Any] = []
         stacks: dict[int, Stack] = {}
@@ -91,21 +108,16 @@ class Stacker:
         return Launch([*arguments, table], *sizes, None), [stacks[i] for i in prepared.returned]
 
 
-def _wrapper(prepared: Prepared) -> Kernel:
+def _wrapper_text(prepared: Prepared) -> str:
     """Its parameters stand in the same places as the kernel's, and the table follows them."""
-    inner, parameters = prepared.kernel, prepared.binding.parameters
-    declared, passed = zip(*map(_passing, parameters, range(len(parameters))), strict=True)
-    text = _SOURCE.format(
+    passing = [_passing(each, index) for index, each in enumerate(prepared.binding.parameters)]
+    return _SOURCE.format(
         name=_NAME,
-        parameters=", ".join(declared),
-        width=2 + len(parameters),
+        parameters="".join(f"{declared}, " for declared, _ in passing),
+        width=2 + len(passing),
         kernel=prepared.binding.name,
-        arguments=", ".join(passed),
+        arguments=", ".join(passed for _, passed in passing),
     )
-    out = [f"gpupool_{index}" for index in prepared.returned]
-    kernel = Kernel(inner.source + text, _NAME, out=out, options=inner.options)
-    kernel.zeroed, kernel.exact = inner.zeroed, inner.exact
-    return kernel
 
 
 def _passing(parameter: Parameter, index: int) -> tuple[str, str]:
@@ -118,25 +130,16 @@ def _passing(parameter: Parameter, index: int) -> tuple[str, str]:
     return f"{space} char *{name}", f"({space} void *)({name} + gpupool_table[{2 + index}])"
 
 
-def _sizes(
-    prepared: Prepared, grids: list[Shape], table: Array
-) -> tuple[Shape, Shape | None] | None:
-    """Write the rows' grids into the table. Gives a grid and a work-group that cover them all."""
-    rows = len(grids)
-    grids = grids[:1] if grids.count(grids[0]) == rows else grids
-    wanted = sum(map(math.prod, grids)) * (rows // len(grids))
-    if set(map(len, grids)) not in ({1}, {2}) or max(map(max, grids)) > _MOST_ITEMS:
-        return None
-    table[:, 1] = 1
-    table[:, : len(grids[0])] = grids
-    (width, height), local = table[:, :2].max(axis=0).tolist(), None
-    if not grid.reads_its_size(prepared.code):
+def _cover(code: str, grids: Array) -> tuple[Shape, Shape | None] | None:
+    """A grid and a work-group that cover each row's width and height, without too much waste."""
+    (width, height), local = grids.max(axis=0).tolist(), None
+    if not grid.reads_its_size(code):
         group = _GROUP if width >= _GROUP else _SHORT_GROUP
         width, local = round_up(width, group), (group, 1, 1)
-    elif len(grids) > 1:
+    elif (grids != grids[0]).any():
         return None
-    fits = 0 < width * height * rows <= min(4 * wanted + _IDLE_ITEMS, _MOST_ITEMS)
-    return ((width, height, rows), local) if fits else None
+    most = min(4 * grids.prod(axis=1, dtype=float).sum() + _IDLE_ITEMS, _MOST_ITEMS)
+    return ((width, height, len(grids)), local) if 0 < width * height * len(grids) <= most else None
 
 
 def _stack_of(column: Column) -> Stack | None:

@@ -91,7 +91,7 @@ class Transfers:
             if not written:
                 return self.resident(constant)
             copy = self.allocate(flight, host.nbytes)
-            return self.duplicate(queue, self.resident(constant), copy, host.nbytes)
+            return self.duplicate(flight, queue, self.resident(constant), copy, host.nbytes)
         if (not written or host.base is flight.inputs) and (buffer := self.wrap(flight, host)):
             return buffer
         buffer = self.allocate(flight, host.nbytes)
@@ -147,18 +147,24 @@ class Transfers:
             flight.track(queue, _read(queue, buffer, part, offset + start, waits, False), lane)
 
     def duplicate(
-        self, queue: Any, source: Any, target: Any, nbytes: int, waits: Sequence[Any] = ()
+        self,
+        flight: Flight,
+        queue: Any,
+        source: Any,
+        target: Any,
+        nbytes: int,
+        waits: Sequence[Any] = (),
     ) -> Any:
         body = self._body(nbytes)
         for start, size in ((0, body), (body, nbytes - body)):
             if size:
-                _copy(queue, source, target, size, start, start, waits)
+                flight.track(queue, _copy(queue, source, target, size, start, start, waits))
         return target
 
     def zero(self, flight: Flight, queue: Any, buffer: Any, nbytes: int) -> None:
         if nbytes >= SMALL:
             pattern = _ZEROS[: min(nbytes & -nbytes, _PATTERN_BYTES)]
-            _fill(queue, buffer, pattern, 0, nbytes)
+            flight.track(queue, _fill(queue, buffer, pattern, 0, nbytes))
         else:  # NVIDIA's fill takes 45 µs however small
             self.write(flight, queue, buffer, _ZEROS[:nbytes])
 
