@@ -192,7 +192,7 @@ class CommonCalls(abc.ABC, Generic[V]):
         shared = shared_zeros(source.shape, source.dtype)
         threads = self._engine().coordinator.threads
         if segment := segment_of(shared):
-            threads.touch(segment, 0, segment.size)
+            threads.touch(segment, segment.size)
         threads.copy_all([(shared, source)])
         return shared
 

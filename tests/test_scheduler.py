@@ -200,7 +200,7 @@ class World:
         assert (self.live, self.scheduler.held) == ([], 0)
         while self.kept:
             self.free(self.kept[0])
-        assert all(worker.area.gaps == [(0, AREA)] for worker in self.workers)
+        assert all(worker.area.gaps == [(0, worker.area.size)] for worker in self.workers)
 
     def check(self):
         assert self.scheduler.unfinished == len(self.rows) - len(self.endings)
@@ -505,3 +505,19 @@ def test_stopping_ends_every_row_wherever_it_is():
     for action in world.scheduler.stopped(PoolClosedError, "stopped"):
         world.perform(action)
     assert [type(world.endings[row]) for row in world.rows] == [PoolClosedError] * 5
+
+
+def test_snapshots_that_come_one_by_one_gather_behind_two_chunks():
+    world = World("a", depth=12)
+    world.workers[0].area = Area(64 * MIB)
+    job = world.job()
+    for _ in range(2):  # so that it is known to be quick
+        world.add(job, nbytes=100 * KIB)
+        world.settle()
+    for _ in range(9):
+        world.tell(world.scheduler.rows_added, [Row(job, None, 100 * KIB, held=100 * KIB)])
+        world.stage_all()
+    assert [chunk.count for chunk in world.queues[0]] == [1, 1]
+    world.answer(world.queues[0][0])
+    world.stage_all()
+    assert [chunk.count for chunk in world.queues[0]] == [1, 7]

@@ -16,12 +16,13 @@ ROWS = 300
 RANDOM = np.random.default_rng(0)
 
 
-def count_launches():
+def count_launches(eager=True):
     import pyopencl as cl
 
     from gpupool_worker import stacked
 
-    stacked._LAUNCH_SECONDS = 1e9  # so that the first rows already share one
+    if eager:  # so that the first rows already share one
+        stacked._LAUNCH_SECONDS = 1e9
     launch, state = cl.enqueue_nd_range_kernel, gpupool.current().state
 
     def counted(*args):
@@ -176,6 +177,16 @@ def test_a_macro_cannot_change_the_wrapper(pool, macro):
     kernel void scale(global const float *x, float a, global float *y) { *y = a * *x; }"""
     kernel = Kernel(f"{source}\n#define {macro}", "scale")
     same_as_alone(pool, kernel, arrays(1), range(ROWS), shared=False)
+
+
+def test_only_a_long_job_pays_for_a_second_build(cpu):
+    kernel, xs = elementwise(X_TO_Y, "y[i] = x[i]"), arrays([4] * 900)
+    with gpupool.Pool(
+        [replace(cpu, kind="gpu")], initializer=partial(count_launches, False)
+    ) as pool:
+        counts = (pool.map(kernel, xs) and launches(pool) for _ in range(1000))
+        assert next(counts) == len(xs)
+        assert any(count < len(xs) / 2 for count in counts)
 
 
 def test_a_wrapper_that_crashes_the_compiler_does_so_once(cpu):

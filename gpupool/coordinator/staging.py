@@ -99,7 +99,7 @@ def write(
     if not inputs.area and segment.untouched:  # pinning would touch all of it, on one thread
         pins = job.task.on_device and cargo.link.device.kind == "gpu"
         staged = inputs.size - sum(row.private for row in rows)
-        threads.touch(segment, 0, segment.size if pins else staged)
+        threads.touch(segment, segment.size if pins else staged)
     memory = cargo.memory[inputs.start : inputs.start + inputs.size]
     writer = Writer(memory, (segment, inputs.start))
     copy = threads.copy_all if inputs.size > QUICK_BYTES else copy_all

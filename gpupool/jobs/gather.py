@@ -23,7 +23,7 @@ _COUNT, _ORIGIN = operator.attrgetter("count"), operator.attrgetter("origin")
 class Gather(Sink):
     def __init__(self, coordinator: Dispatcher, keep_errors: bool = False) -> None:
         self.coordinator = coordinator
-        self.results: list[Any] = []  # by index
+        self._results: list[Any] = []  # by index
         self.error: BaseException | None = None
         self.ended = 0
         self._keep_errors = keep_errors
@@ -66,11 +66,11 @@ class Gather(Sink):
     def _put(self, index: int | None, values: Sequence[Any]) -> None:
         assert index is not None
         if self.error is None:
-            self.results += [None] * (index - len(self.results))
-            self.results[index : index + len(values)] = values
+            self._results += [None] * (index - len(self._results))
+            self._results[index : index + len(values)] = values
 
     def take(self) -> list[Any]:
-        results, self.results = self.results, []
+        results, self._results = self._results, []
         return results
 
     def add(self, rows: list[Row]) -> None:
@@ -105,7 +105,7 @@ class Gather(Sink):
                 self.cancel(abort=True)
                 self._wait_for_writers()
         if self.error is not None:
-            self.results.clear()
+            self._results.clear()
             try:
                 raise self.error
             finally:  # it now leads to the caller's frames, which must not wait for a collection

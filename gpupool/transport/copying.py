@@ -114,13 +114,12 @@ class Threads:
         pieces = _grouped((p for pair in copies for p in _split(*pair, size)), size)
         self._share(copy, deque(pieces), helpers)
 
-    def touch(self, mapping: Mapping, start: int, size: int) -> None:
-        """`mapping.touch`, helped likewise."""
-        end = start + size
-        pieces = deque(range(start, end, _TOUCHED_PIECE))
+    def touch(self, mapping: Mapping, size: int) -> None:
+        """Touch a mapping's first bytes, helped likewise."""
+        pieces = deque(range(0, size, _TOUCHED_PIECE))
 
-        def touch(first: int) -> None:
-            mapping.touch(first, min(_TOUCHED_PIECE, end - first))
+        def touch(start: int) -> None:
+            mapping.touch(start, min(_TOUCHED_PIECE, size - start))
 
         self._share(touch, pieces, min(self._helpers_for(size), len(pieces) - 1))
 

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from gpupool import linux
-from gpupool.transport.copying import Threads, copy_all
+from gpupool.transport.copying import copy_all
 from gpupool.transport.failures import Failure, pack_failure
 from gpupool.transport.messages import Answer, Span, Work
 from gpupool.transport.parcels import BARE, Parcel
@@ -26,7 +25,6 @@ _QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.pr
 _DTYPE = operator.attrgetter("dtype")
 _STATUS = operator.attrgetter("command_execution_status")
 _RESULT_ALIGN = 64
-_copy_large = Threads("gpupool-copy", min(4, linux.cores() // 4)).copy_all
 _NO_RESULT = Parcel.of(BARE, (None,))
 
 
@@ -84,7 +82,7 @@ class Flight:
         if copy is None and parcel.nbytes < SMALL:
             self._small.append(parcel.snapshot(np.ndarray.copy) if parcel.nbytes else parcel)
         else:
-            self.add_entries(self.writer.write([parcel], _RESULT_ALIGN, copy or _copy_large))
+            self.add_entries(self.writer.write([parcel], _RESULT_ALIGN, copy or copy_all))
 
     def add_small(self, array: Array) -> None:
         """`add`, made quick for the commonest result."""

@@ -75,10 +75,8 @@ class Prepared:
 
 
 def _is_awkward(launch: Launch) -> bool:
-    length = launch.grid[0]
-    return (
-        length > _LONG_GRID and length % _GROUP > 0 and len(launch.grid) == 1 and not launch.local
-    )
+    length, is_flat = launch.grid[0], len(launch.grid) == 1 and not launch.local
+    return is_flat and length > _LONG_GRID and length % _GROUP > 0
 
 
 def _finished(launch: Launch, outputs: tuple[Array, ...]) -> Parcel:
