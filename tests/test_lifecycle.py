@@ -148,7 +148,8 @@ def test_ctrl_c_at_any_moment_of_a_busy_call_leaves_the_pool_usable(script):
                         call()
                 except KeyboardInterrupt:
                     signal.setitimer(signal.ITIMER_REAL, 0)
-            while any(thread.name == "gpupool-feed" for thread in threading.enumerate()):
+            # Ctrl-C inside Thread.start can leave a thread listed that never began.
+            while any(t.name == "gpupool-feed" and t.is_alive() for t in threading.enumerate()):
                 time.sleep(0.01)
         """)
     )
