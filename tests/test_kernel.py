@@ -115,7 +115,7 @@ def test_a_kernel_with_no_output_gives_none(pool):
     assert run(pool, Kernel("kernel void k(int n) {}", grid=1), 3) is None
 
 
-@pytest.mark.parametrize("size", [7, 100_001])
+@pytest.mark.parametrize("size", [7, 100_001, 700_001, (4 << 20) + 1])
 def test_outputs_start_as_zeros_every_time(pool, size):
     source = f"kernel void k(global const char *x, global char *y) {{ y[{I}] += x[{I}]; }}"
     ones = np.ones(size, np.int8)

@@ -166,7 +166,8 @@ class Launcher:
                 host, zeroed = host[:nbytes], prepared.kernel.zeroed
                 if type(argument) is not Output:
                     downloads.append((buffer, host, skip))
-                elif host.nbytes == nbytes and (buffer := transfers.wrap(flight, host, zeroed)):
+                elif host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
+                    transfers.zero_wrapped(flight, compute, buffer, host[: nbytes if zeroed else 0])
                     wrapped.append(buffer)
                 else:
                     buffer = transfers.allocate(flight, nbytes)

@@ -135,7 +135,9 @@ class Slabs:
                 made, zeroed = is_output(column), prepared.kernel.zeroed
                 if self._device.in_place and not _is_small(stack):
                     memory = (results[index] if made else stack).memory
-                    slab = wrapped[index] = transfers.wrap(flight, memory, made and zeroed)
+                    slab = wrapped[index] = transfers.wrap(flight, memory)
+                    if made and zeroed:
+                        transfers.zero_wrapped(flight, queue, slab, memory)
                     cells = [slab.get_sub_region(a, b - a) for a, b in pairwise(stack.offsets)]
                     flight.keep += cells
                 else:

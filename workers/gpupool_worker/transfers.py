@@ -31,6 +31,11 @@ _IN_PLACE = int(_FLAGS.USE_HOST_PTR)
 _POOLED_BYTES = 512 << 20  # above this, the pool's rounding wastes more than reuse saves
 _PINNED_BYTES, _ROUND_BYTES = 1 << 20, 4096
 _ZEROS, _PATTERN_BYTES = np.zeros(SMALL, np.uint8), 16
+_WORTH_A_KERNEL, _ZEROED_PIECE = 4 << 20, 64 << 10
+_ZERO_SOURCE = f"""kernel void zero(global ulong8 *x) {{
+    const size_t count = {_ZEROED_PIECE} / sizeof *x;
+    for (size_t i = 0; i < count; i++) x[get_global_id(0) * count + i] = 0;
+}}"""
 # These skip enqueue_copy's dispatch, which costs as much as the call itself.
 _cl_any: Any = _cl
 _write, _read, _copy, _fill = (
@@ -114,12 +119,10 @@ class Transfers:
                 constant.buffer = buffer
         return constant.buffer
 
-    def wrap(self, flight: Flight, host: Array, zeroed: bool = False) -> Any:
+    def wrap(self, flight: Flight, host: Array) -> Any:
         """On a CPU device, a buffer that is this array's own memory; otherwise None."""
         if not self._can_wrap(host):
             return None
-        if zeroed:
-            host.fill(0)  # ten times faster than Intel's fill
         flight.keep.append(self._wrap(host, _READ_WRITE if host.flags.writeable else _READ_ONLY))
         return flight.keep[-1]
 
@@ -167,6 +170,15 @@ class Transfers:
             flight.track(queue, _fill(queue, buffer, pattern, 0, nbytes))
         else:  # NVIDIA's fill takes 45 µs however small
             self.write(flight, queue, buffer, _ZEROS[:nbytes])
+
+    def zero_wrapped(self, flight: Flight, queue: Any, buffer: Any, host: Array) -> None:
+        """A kernel uses every core. Drivers' own fills are slower even than the host's one."""
+        pieces = host.nbytes // _ZEROED_PIECE if host.nbytes >= _WORTH_A_KERNEL else 0
+        host[pieces * _ZEROED_PIECE :] = 0
+        if pieces:
+            kernel = self._device.build(_ZERO_SOURCE).zero
+            kernel.set_arg(0, buffer)
+            flight.track(queue, cl.enqueue_nd_range_kernel(queue, kernel, (pieces,), (1,)))
 
     def download(
         self,
