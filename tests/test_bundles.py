@@ -295,3 +295,34 @@ def test_an_array_can_be_its_own_rows_grid(pool):
     kernel = gpupool.Kernel(source, shape=9, grid=lambda n: n)
     ys = pool.map(kernel, np.arange(ROWS)[:, None] % 9)
     assert [y.sum() for y in ys] == [n % 9 for n in range(ROWS)]
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">i8", "M8[s]", "U3", "i1,f8"])
+@pytest.mark.parametrize("lengths", [[1024], [1001], [0, 3000, 777]], ids=str)
+@pytest.mark.parametrize("odd", ["none", "strided", "read-only"])
+def test_rows_of_a_few_kib_travel_whole_and_own_their_results(pool, dtype, lengths, odd):
+    values = np.arange(8000).astype(dtype)
+    xs = [values[n : n + lengths[n % len(lengths)]] for n in range(ROWS)]
+    if odd == "strided":
+        xs[400] = values[::2][: len(xs[400])]
+    for x in xs:
+        x.flags.writeable = odd != "read-only"
+    for x, y in zip(xs, pool.map(np.copy, xs), strict=True):
+        assert y.dtype == x.dtype and y.tobytes() == x.tobytes()
+        assert y.flags.owndata and y.flags.writeable
+
+
+@pytest.mark.parametrize("length", [100, 30_000])
+def test_one_array_given_twice_is_changed_only_once(pool, length):
+    source = """kernel void k(global int *x, global const int *same) {
+        int i = get_global_id(0);
+        x[i] += 1;
+        x[i] += same[i];
+    }"""
+    task = gpupool.Kernel(source, inout="x")
+    x = np.ones(length, np.int32)
+    for _ in range(3):
+        with pool.batch() as batch:  # keywords are pickled, which keeps the two as one
+            for _ in range(60):
+                batch.submit(task, x=x, same=x)
+        assert (np.array(batch.results) == 3).all()

@@ -155,7 +155,7 @@ class Launcher:
         for index, argument in enumerate(launch.arguments):
             if isinstance(argument, np.ndarray):
                 written = prepared.written[index]
-                if written and sum(other is argument for other in launch.arguments) > 1:
+                if written and _mentions(argument, launch) > 1:
                     argument = argument.copy()  # a CPU would write where the other one reads
                 buffer = transfers.upload(flight, compute, argument, waits, written)
             elif type(argument) is not Output:
@@ -244,6 +244,10 @@ def _bind_together(
 
 def _values(columns: list[Any]) -> list[Any]:
     return [column.arrays() if type(column) is Stack else column for column in columns]
+
+
+def _mentions(array: Array, launch: Launch) -> int:
+    return sum(np.may_share_memory(array, x) for x in launch.arguments if isinstance(x, np.ndarray))
 
 
 def _nbytes(output: Array | Output) -> int:
