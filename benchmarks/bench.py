@@ -25,7 +25,7 @@ class Skipped(Exception):
 def time_pass(job, run, turn=0):
     """The seconds that `run(inputs)` takes. Making, checking and freeing arrays is not timed."""
     inputs = job.inputs(turn)
-    if job.nbytes > _KEPT_BY_MALLOC:
+    if max(job.nbytes, job.part_of) > _KEPT_BY_MALLOC:
         # Whether malloc has given the last pass's results back depends on what lies above them.
         ctypes.CDLL(None).malloc_trim(0)
     start = time.perf_counter()

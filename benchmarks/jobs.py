@@ -73,6 +73,7 @@ class Job:
     lengths: list[int]
     step: int = 1
     check: Callable = check_affine
+    part_of: int = 0  # the bytes of a larger job that it is compared with
 
     @property
     def nbytes(self):

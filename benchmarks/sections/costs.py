@@ -61,7 +61,7 @@ def scaling(bench):
 
 
 def _time_both(bench, tenth, job, run):
-    for work in (tenth.but(name=names.tenth_of(job.name)), job):
+    for work in (tenth.but(name=names.tenth_of(job.name), part_of=job.nbytes), job):
         bench.time(work, "gpupool", run, passes=5, budget=0.8)
 
 
