@@ -1,6 +1,7 @@
 """Many tasks, while workers are killed or stopped at random."""
 
 import contextlib
+import ctypes
 import itertools
 import logging
 import random
@@ -77,7 +78,8 @@ def _submit(pool, task, arrays):
 
 
 def _private_mib(process):
-    """Without the staging areas, which come and go with the workers."""
+    """Without the staging areas, which come and go with the workers, or what malloc keeps free."""
+    ctypes.CDLL(None).malloc_trim(0)
     memory = process.memory_info()
     return round((memory.rss - memory.shared) / MIB, 1)
 
