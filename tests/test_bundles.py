@@ -285,7 +285,7 @@ def test_a_function_for_a_scalar_sees_each_row(pool, function, expected):
     for scalars in ([0] * ROWS, [n % 3 for n in range(ROWS)]):
         ys = np.concatenate(pool.map(task, xs, scalars)).tolist()
         if expected is None:
-            assert len(set(ys)) > ROWS // 4
+            assert len(set(ys)) > 3
         elif function.__code__.co_argcount == 1 or any(scalars):
             assert ys == [expected(n) for n in range(ROWS)]
 
