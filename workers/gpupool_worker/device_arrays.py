@@ -14,7 +14,16 @@ import pyopencl.array
 
 from gpupool.tasks.binding import for_device
 from gpupool.transport.messages import Block
-from gpupool.transport.parcels import ALIGN, BARE, TUPLE, Parcel, Pickler, flat, restrided
+from gpupool.transport.parcels import (
+    ALIGN,
+    BARE,
+    NUMPY_SCALARS,
+    TUPLE,
+    Parcel,
+    Pickler,
+    flat,
+    restrided,
+)
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import SMALL
 from gpupool_worker.device import Device
@@ -23,6 +32,7 @@ from gpupool_worker.residents import Residents
 from gpupool_worker.transfers import Transfers
 
 DeviceArray: Any = pyopencl.array.Array
+_NUMBERS = frozenset(id(np.dtype(kind)) for kind in NUMPY_SCALARS)  # NumPy makes each only once
 # An overlapped upload costs more calls than a small one saves, and needs its size twice over.
 _WORTH_OVERLAPPING, _OVERLAPPED_BYTES = 4 << 20, 128 << 20
 
@@ -123,12 +133,7 @@ class DeviceArrays:
 
     def add_result(self, flight: Flight, value: Any) -> None:
         is_vector = type(value) is np.ndarray and value.ndim == 1
-        if (
-            is_vector
-            and value.nbytes < SMALL
-            and value.dtype.isbuiltin == 1
-            and value.dtype.kind != "O"
-        ):
+        if is_vector and value.nbytes < SMALL and id(value.dtype) in _NUMBERS:
             flight.add_small(value)
             return
         if type(value) is DeviceArray and _is_whole(value):
