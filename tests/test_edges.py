@@ -284,3 +284,9 @@ def test_a_pools_own_options_can_show_a_kernel_its_grid(cpu):
     kernel = Kernel("kernel void k(global int *y) { y[get_global_id(0)] = N; }", inout="y")
     with gpupool.Pool([cpu], build_options=["-DN=get_global_size(0)"]) as pool:
         assert (pool.submit(kernel, np.zeros(16_411, np.int32)).result() == 16_411).all()
+
+
+def test_a_pools_own_options_do_not_reach_the_zeroing(cpu):
+    kernel = Kernel("kernel void k(global const int *a, global int *b) { *b = count; }", grid=1)
+    with gpupool.Pool([cpu], build_options=["-Dcount=7"]) as pool:
+        assert pool.submit(kernel, np.ones(2 << 20, np.int32)).result().sum() == 7

@@ -167,7 +167,8 @@ class Launcher:
                 if type(argument) is not Output:
                     downloads.append((buffer, host, skip))
                 elif host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
-                    transfers.zero_wrapped(flight, compute, buffer, host[: nbytes if zeroed else 0])
+                    if zeroed:
+                        transfers.zero_wrapped(flight, compute, buffer, host)
                     wrapped.append(buffer)
                 else:
                     buffer = transfers.allocate(flight, nbytes)

@@ -12,6 +12,7 @@ A CPU device computes on large arrays where they lie.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from pyopencl import _cl
 
 from gpupool.tasks.binding import for_device
 from gpupool.transport.segments import Array, Mapping
+from gpupool.transport.status import Phase
 from gpupool.transport.tables import SMALL, round_up
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
@@ -176,7 +178,7 @@ class Transfers:
         pieces = host.nbytes // _ZEROED_PIECE if host.nbytes >= _WORTH_A_KERNEL else 0
         host[pieces * _ZEROED_PIECE :] = 0
         if pieces:
-            kernel = self._device.build(_ZERO_SOURCE).zero
+            kernel = self._zeroing_kernel
             kernel.set_arg(0, buffer)
             flight.track(queue, cl.enqueue_nd_range_kernel(queue, kernel, (pieces,), (1,)))
 
@@ -219,6 +221,11 @@ class Transfers:
         self._device.allocator.free_held()
         for constant in self.constants.values():
             constant.buffer = None
+
+    @functools.cached_property
+    def _zeroing_kernel(self) -> Any:
+        with self._device.phase(Phase.BUILD):  # not by `build`, which adds the user's macros
+            return cl.Kernel(cl.Program(self._device.context, _ZERO_SOURCE).build(), "zero")
 
     def _body(self, nbytes: int) -> int:
         """What to copy in one go. Intel's CPU runtime is 50 times slower on a prime length."""
