@@ -11,6 +11,7 @@ import numpy as np
 from gpupool.tasks.binding import Output
 from gpupool.transport.copying import copy_all
 from gpupool.transport.parcels import ALIGN
+from gpupool.transport.segments import Shape
 from gpupool.transport.tables import Stack
 
 MOST_BYTES = 32 << 20  # that go to the device together
@@ -18,6 +19,7 @@ _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 # Arrays that lie in the staging area come as their stack.
 Column: TypeAlias = Sequence[Any] | Stack
+Layout: TypeAlias = tuple[np.dtype[Any], list[Shape], int]  # of results, for `Writer.reserve`
 
 
 def is_output(column: Column) -> bool:

@@ -16,7 +16,7 @@ from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Skeleton, unpack_cal
 from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
 from gpupool.transport.tables import DENSE, Stack, is_one_value, rows_of
-from gpupool_worker.columns import Column
+from gpupool_worker.columns import Column, Layout
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.flights import Flights
@@ -62,10 +62,11 @@ class Launcher:
             self._device.page[PHASE] = Phase.RUN  # functions for scalars are the user's code
             return map(bind, count(flight.begun), skeletons, rows_of(values, len(skeletons)))
 
-        if len(skeletons) == 1 or any(block.targets for block in blocks or ()):
-            self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
+        together = 1 if any(block.targets for block in blocks or ()) else len(skeletons)
+        if together > 1 and self._merge(flight, prepared, launches, skeletons, columns):
             return
-        if self._merge(flight, prepared, launches, skeletons, columns):
+        if together < FEWEST_ROWS:
+            self._launch_each(flight, prepared, list(launches(skeletons, _values(columns))))
             return
         each, arguments = _bind_together(launches, skeletons, columns)
         if arguments is None:
@@ -79,7 +80,7 @@ class Launcher:
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
     ) -> bool:
         """Launch the kernel's wrapper once over all the rows, if they allow it."""
-        if len(launches) < FEWEST_ROWS or flight.work.suspect:
+        if flight.work.suspect:
             return False
         wrapper = self._stacker.wrapper_for(flight, prepared, len(launches))
         if wrapper and (found := self._stacker.launch_for(prepared, launches, columns)):
@@ -92,11 +93,11 @@ class Launcher:
         prepared: Prepared,
         rows: list[Launch],
         launch: Launch,
-        layouts: list[Stack],
+        layouts: list[Layout],
     ) -> bool:
         """One launch in place of the rows' own. False if it failed."""
         try:
-            results = [flight.writer.reserve(s.dtype, s.shapes, s.align) for s in layouts]
+            results = [flight.writer.reserve(*layout) for layout in layouts]
             self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in results])
         except Exception:
             return False  # one by one, each row gets an error of its own
@@ -214,7 +215,7 @@ class Launcher:
         flat_shape = (len(stacks[0].memory) // stacks[0].dtype.itemsize,)
         if launch.finish or any(output.shape != flat_shape for output in outputs):
             return False
-        layouts = [Stack(output.dtype, shapes, DENSE) for output in outputs]
+        layouts = [(output.dtype, shapes, DENSE) for output in outputs]
         return self._launch_rows(flight, prepared, [launch] * len(shapes), launch, layouts)
 
 

@@ -25,7 +25,15 @@ from gpupool.tasks.kernel import Kernel
 from gpupool.tasks.parameters import Parameter
 from gpupool.transport.segments import Array, Shape
 from gpupool.transport.tables import Stack, round_up
-from gpupool_worker.columns import MOST_BYTES, Column, filled, has_own_arrays, is_output, outline
+from gpupool_worker.columns import (
+    MOST_BYTES,
+    Column,
+    Layout,
+    filled,
+    has_own_arrays,
+    is_output,
+    outline,
+)
 from gpupool_worker.device import Device
 from gpupool_worker.flight import Flight
 from gpupool_worker.prepared import Prepared
@@ -78,7 +86,7 @@ class Stacker:
 
     def launch_for(
         self, prepared: Prepared, launches: list[Launch], columns: Sequence[Column]
-    ) -> tuple[Launch, list[Stack]] | None:
+    ) -> tuple[Launch, list[Layout]] | None:
         """The wrapper's launch and the layout of its results, if these rows allow it."""
         grids = [launch.grid for launch in launches]
         if grids.count(grids[0]) == len(grids):
@@ -91,7 +99,7 @@ class Stacker:
         if not (sizes := _cover(prepared.code, table[:, :2])):
             return None
         arguments: list[Any] = []
-        stacks: dict[int, Stack] = {}
+        layouts: dict[int, Layout] = {}
         column: Any
         for index, column in enumerate(columns):
             space, written = prepared.binding.parameters[index].space, prepared.written[index]
@@ -100,12 +108,13 @@ class Stacker:
             elif not has_own_arrays(column, written):
                 arguments.append(column[0])
             elif space == "global" and (stack := _stack_of(column)):
-                stacks[index], table[:, 2 + index] = stack, stack.offsets[:-1]
+                layouts[index] = (stack.dtype, stack.shapes, stack.align)
+                table[:, 2 + index] = stack.offsets[:-1]
                 whole = Output((stack.offsets[-1],), np.dtype(np.uint8))
                 arguments.append(whole if is_output(column) else stack.memory)
             else:
                 return None
-        return Launch([*arguments, table], *sizes, None), [stacks[i] for i in prepared.returned]
+        return Launch([*arguments, table], *sizes, None), [layouts[i] for i in prepared.returned]
 
 
 def _wrapper_text(prepared: Prepared) -> str:
