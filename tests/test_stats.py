@@ -64,6 +64,30 @@ def test_an_on_device_functions_transfers_are_not_its_compute(device):
     assert stats.upload + stats.compute + stats.download <= stats.elapsed
 
 
+def test_the_transfers_that_were_not_timed_count_too(device):
+    def never_again():
+        from gpupool_worker import timing
+
+        timing._SECONDS_BETWEEN_SAMPLES = 1e9
+
+    with gpupool.Pool([dataclasses.replace(device, kind="gpu")], initializer=never_again) as pool:
+        same, x = gpupool.on_device(lambda x: x), np.ones(1 << 18, np.float32)
+        pool.map(same, [x])
+        stats = during(pool, same, [x] * 20)
+    assert stats.upload > 0 and stats.download > 0
+    assert stats.upload + stats.compute + stats.download <= stats.elapsed
+
+
+def test_an_on_device_functions_kernels_are_its_compute(pool):
+    @gpupool.on_device
+    def heavy(x):
+        program = gpupool.current().build(HEAVY.source)
+        getattr(program, HEAVY.label)(x.queue, (4,), None, x.data, x.data)
+        return x
+
+    assert during(pool, heavy, [np.ones(1 << 18, np.float32)] * 4).bound == "compute"
+
+
 def test_it_prints_as_a_table_and_a_name_stays_text(cpu):
     with gpupool.Pool([dataclasses.replace(cpu, name="<b>&")]) as pool:
         assert pool.stats().bound is None and "No task" in str(pool.stats())

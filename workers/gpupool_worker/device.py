@@ -20,6 +20,7 @@ from gpupool.transport.messages import Setup
 from gpupool.transport.status import PHASE, Phase
 from gpupool_worker import cache
 from gpupool_worker.faults import DeviceLost, translate
+from gpupool_worker.timing import Sampler
 
 _INCLUDE = Path(quirks.__file__).parent.parent / "include"
 _CACHED_PROGRAMS = 256
@@ -47,7 +48,7 @@ class Device:
         self.index = setup.worker
         self.state: dict[Any, Any] = {}
         self.block: slice | None = None
-        self.page, self.traced = page, setup.traced
+        self.page, self.sampler = page, Sampler(setup.traced)
         self.in_place = self.device.kind == "cpu" and not self.device.simulator
         self.queue_seen = False  # until then, a plain callable cannot have left work on it
         os.environ["PYOPENCL_CTX"] = "{}:{}".format(*self.address)
@@ -60,8 +61,8 @@ class Device:
         self.context: Any = cl.Context([self.handle])
         # Code written for one process then shares the worker's context, and makes none per task.
         vars(cl)["create_some_context"] = lambda *args, **kwargs: self.context
-        self.compute = self.new_queue()
-        self.untimed = cl.CommandQueue(self.context)  # timing doubles NVIDIA's time for small work
+        self.timed = self.new_queue()  # for a Kernel's launches, unless they are small
+        self.untimed = cl.CommandQueue(self.context)  # for those, and the tasks' own
         self.allocator = self.new_pool()
         self.options = tuple(setup.build_options)
         self._options = (*include(_INCLUDE), *quirks.build_options(self.device), *self.options)
@@ -79,7 +80,7 @@ class Device:
     @property
     def queue(self) -> Any:
         self.queue_seen = True
-        return self.compute
+        return self.untimed
 
     def new_queue(self) -> Any:
         timed = cl.command_queue_properties.PROFILING_ENABLE
@@ -124,8 +125,8 @@ class Device:
         with self.phase(Phase.WAIT), contextlib.suppress(cl.Error):
             self._test_kernel.set_arg(0, self._test_buffer)
             self._test_kernel.set_arg(1, np.int32(self._test_value))
-            cl.enqueue_nd_range_kernel(self.compute, self._test_kernel, (1,), None)
-            cl.enqueue_copy(self.compute, echoed, self._test_buffer)
+            cl.enqueue_nd_range_kernel(self.untimed, self._test_kernel, (1,), None)
+            cl.enqueue_copy(self.untimed, echoed, self._test_buffer)
         return bool(echoed[0] == self._test_value)
 
     @contextlib.contextmanager

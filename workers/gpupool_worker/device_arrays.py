@@ -102,10 +102,10 @@ class DeviceArrays:
                 transfers.overlaps and _WORTH_OVERLAPPING <= nbytes <= _OVERLAPPED_BYTES
             ):
                 waits: list[Any] = []
-                source = transfers.upload(flight, device.compute, host, waits)
-                transfers.duplicate(flight, device.compute, source, data, nbytes, waits)
+                source = transfers.upload(flight, device.untimed, host, waits)
+                transfers.duplicate(flight, device.untimed, source, data, nbytes, waits)
             else:
-                transfers.write(flight, device.compute, data, host)
+                transfers.write(flight, device.untimed, data, host)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.
         return kind(
             None,
@@ -117,7 +117,7 @@ class DeviceArrays:
             _fast=True,
             _size=host.size,
             _context=device.context,
-            _queue=device.compute,
+            _queue=device.untimed,
         )
 
     def store(self, flight: Flight, block: Block, value: Any, residents: Residents) -> Any:
@@ -159,19 +159,19 @@ class DeviceArrays:
             flight.add(parcel)
 
     def fetch(self, flight: Flight, copies: Sequence[tuple[Array, Any]]) -> None:
-        compute = self._device.compute
+        queue = self._device.untimed
         for host, source in copies:
             if not isinstance(source, DeviceArray):
                 host[...] = source
-            elif source.size and source.queue is not None and source.queue != compute:
+            elif source.size and source.queue is not None and source.queue != queue:
                 host[...] = source.get()  # the task's own queue, perhaps of its own context
             elif source.size and source.queue is None and source.context != self._device.context:
                 host[...] = source.get(cl.CommandQueue(source.context))
             elif source.size:
                 if source.events:
-                    cl.enqueue_barrier(compute, wait_for=source.events)
+                    cl.enqueue_barrier(queue, wait_for=source.events)
                 flight.keep.append(source)
-                self._transfers.download(flight, compute, source.base_data, host, source.offset)
+                self._transfers.download(flight, queue, source.base_data, host, source.offset)
 
 
 @functools.lru_cache(256)

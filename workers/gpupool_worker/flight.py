@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
 import time
@@ -11,17 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyopencl as cl
 
 from gpupool.transport.copying import copy_all
 from gpupool.transport.failures import Failure, pack_failure
-from gpupool.transport.messages import Answer, Span, Work
+from gpupool.transport.messages import Answer, Work
 from gpupool.transport.parcels import BARE, Parcel
 from gpupool.transport.segments import Array
 from gpupool.transport.tables import SMALL, Copier, Run, Writer, joined
 from gpupool_worker.faults import translate
+from gpupool_worker.timing import Timesheet
 
-_QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
 _DTYPE = operator.attrgetter("dtype")
 _STATUS = operator.attrgetter("command_execution_status")
 _RESULT_ALIGN = 64
@@ -36,8 +34,8 @@ class Deferred(NamedTuple):
 
 
 class Flight:
-    def __init__(self, work: Work, inputs: Array, writer: Writer) -> None:
-        self.work = work
+    def __init__(self, work: Work, inputs: Array, writer: Writer, times: Timesheet) -> None:
+        self.work, self.times = work, times
         self.inputs: Array | None = inputs  # every view of a staged argument has this as its base
         self.writer = writer
         self.limit = sum([len(skeletons) for skeletons, _ in work.runs])
@@ -49,29 +47,16 @@ class Flight:
         self.keep: list[Any] = []  # buffers and events that the device may still be using
         self.last_events: dict[Any, Any] = {}  # by queue
         self.previous_row: list[Any] = []  # the events that end the row before this one
-        self.computing_since: Any = None  # an event; the next one tracked ends a function's kernels
         self.since = time.monotonic()  # when the time of its unanswered rows began
         self._began = self.since
         self._entries: list[Run | Deferred] = []
         self._small: list[Any] = []  # parcels and bare arrays, to be written together
-        self._timed: list[tuple[str, Any, Any, Any, Any]] = []  # lane; an event and its edge, twice
-        self._clock: tuple[float, Any] | None = None  # when an event was queued, by the host
         self._reported_bytes = 0
-        self._spans: list[Span] = []
 
-    def track(self, queue: Any, event: Any, lane: str = "", first: Any = None) -> Any:
-        """Wait for this event before answering, and time it, from `first` if given."""
+    def track(self, queue: Any, event: Any) -> Any:
+        """Wait for this event before answering."""
         self.keep.append(event)
         self.last_events[queue] = event
-        if self.work.express:  # reading the times would take as long as the work
-            return event
-        if since := self.computing_since:
-            self._timed.append(("compute", since, _END, event, _START))
-            self.computing_since = None
-        if lane:
-            self._timed.append((lane, first or event, _START, event, _END))
-        if self._timed and not self._clock:
-            self._clock = (time.monotonic(), event)
         return event
 
     def done(self) -> bool:
@@ -118,9 +103,7 @@ class Flight:
         errors = {at: self.errors.pop(at) for at in list(self.errors) if at < self.settled}
 
         now = time.monotonic()
-        spans, self._spans = self._spans, []
-        if runs and not spans and not self._timed:  # the work was the host's
-            spans = [("compute", self.since, now)]
+        spans = self.times.take_spans(self.since, now) if runs else []
         total = self.writer.wanted
         measures = (now - self.since, total - self._reported_bytes, spans, self.starved, kept)
         answer = Answer(self.work.chunk, self.settled, self.limit, runs, errors, *measures)
@@ -155,31 +138,10 @@ class Flight:
             parcel = _NO_RESULT
         return self.writer.write([parcel], _RESULT_ALIGN, copy_all)[0]
 
-    def release(self, traced: bool) -> weakref.ref[Array]:
+    def release(self) -> weakref.ref[Array]:
         """Let go of the driver's objects. Gives a reference that lives if a task kept an input."""
-        if self._clock:
-            with contextlib.suppress(cl.Error):  # an event that failed has no times
-                now, (host_time, event) = time.monotonic(), self._clock
-                zero = host_time - event.get_profiling_info(_QUEUED) * 1e-9
-                for lane, first, begins, last, ends in self._timed:
-                    start, end = first.get_profiling_info(begins), last.get_profiling_info(ends)
-                    start, end = max(zero + start * 1e-9, self._began), min(zero + end * 1e-9, now)
-                    if start < end:  # drivers give some commands, such as markers, wild times
-                        self._spans.append((lane, start, end))
-            if not traced:
-                self._spans = _closed_up(self._spans)
+        self.times.read_events(self._began)
         assert self.inputs is not None
-        inputs = weakref.ref(self.inputs)
-        self.inputs, self._clock, self._timed = None, None, []
+        inputs, self.inputs = weakref.ref(self.inputs), None
         self.keep, self.last_events, self.previous_row = [], {}, []
-        self.computing_since = None
         return inputs
-
-
-def _closed_up(spans: list[Span]) -> list[Span]:
-    """Each lane's spans as one, less the gaps. The caller's thread pays for each that it gets."""
-    lanes: dict[str, Span] = {}
-    for lane, start, end in sorted(spans):
-        _, first, last = lanes.get(lane, (lane, start, start))
-        lanes[lane] = (lane, first + max(start - last, 0), max(last, end))
-    return list(lanes.values())

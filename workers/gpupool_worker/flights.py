@@ -56,7 +56,9 @@ class Flights(deque[Flight]):
             self.wait(flight, list(flight.last_events.values()))
             flight.settled = rows
 
-    def fail(self, flight: Flight, position: int, error: BaseException) -> None:
+    def fail(
+        self, flight: Flight, position: int, error: BaseException, plain: bool = False
+    ) -> None:
         """A row raised. That may be its result, or show that it needs memory or a new worker."""
         device, cause = self._device, faults.driver_error(error)
         if cause is not None and not faults.is_build_failure(cause):
@@ -65,8 +67,8 @@ class Flights(deque[Flight]):
             if faults.is_out_of_memory(cause) and not flight.work.last_try:
                 flight.limit, flight.starved = position, True
                 return
-        if device.queue_seen or flight.keep:  # what it queued may still be using the staging area
-            flight.track(device.compute, cl.enqueue_marker(device.compute))
+        if device.queue_seen or not plain:  # what it queued may still be using its arguments
+            flight.track(device.untimed, cl.enqueue_marker(device.untimed))
         flight.add_error(position, error)
         error.with_traceback(None)  # its frames hold the row's arguments
 
@@ -80,7 +82,7 @@ class Flights(deque[Flight]):
         self.wait(flight, list(flight.last_events.values()))
         flight.settled = flight.limit
         page[PHASE] = Phase.RELEASE
-        inputs = flight.release(self._device.traced)
+        inputs = flight.release()
         self.popleft()
         flush_output()
         if self._kept:

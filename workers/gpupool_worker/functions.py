@@ -49,7 +49,7 @@ class Functions:
                 columns[position] = column.arrays()
         call = self._call_plain if kind == Kind.PLAIN else self._call_overlapped
         flights, blocks, add = self._flights, flight.work.blocks, self._arrays.add_result
-        compute, self._unmarked = device.compute, False
+        queue, self._unmarked = device.untimed, False
         device.block = block = None
         for skeleton, leaves in zip(skeletons, rows_of(columns, len(skeletons)), strict=True):
             position = flight.begun
@@ -66,17 +66,17 @@ class Functions:
                 args, kwargs = (leaves, {}) if skeleton == TUPLE else unpack_call(skeleton, leaves)
                 value = call(flight, task, args, kwargs)
                 page[PHASE] = _PICKLE
-                before = self._unmarked and flight.last_events.get(compute)
+                before = self._unmarked and flight.last_events.get(queue)
                 if block and block.targets:
                     value = self._arrays.store(flight, block, value, self._residents)
                 add(flight, value)
                 del value, args, kwargs
-                if self._unmarked and flight.last_events.get(compute) is before:  # no download
-                    flight.track(compute, cl.enqueue_marker(compute))
+                if self._unmarked and flight.last_events.get(queue) is before:  # no download
+                    flight.track(queue, cl.enqueue_marker(queue))
             except DeviceLost:
                 raise
             except BaseException as error:
-                flights.fail(flight, position, error)
+                flights.fail(flight, position, error, plain=kind == Kind.PLAIN)
                 self.brief = None
             if not flight.last_events and position < flight.limit:
                 flight.settled = position + 1
@@ -98,7 +98,7 @@ class Functions:
         self, flight: Flight, task: Task, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Call a function whose kernels may still be running when the next row begins."""
-        page, compute, position = self._page, self._device.compute, flight.begun - 1
+        page, position = self._page, flight.begun - 1
         name: object = task.message.id
         function, on_device = task.function, True
         if task.message.kind == Kind.ACTOR:
@@ -114,12 +114,7 @@ class Functions:
         if on_device:
             # Behind another row's kernel, even a short call may have to wait.
             page[PHASE] = Phase.UPLOAD if page[ROW] >= 0 else _RUN
-            before = flight.last_events.get(compute)
             args, kwargs = self._arrays.place_call(flight, args, kwargs)
-            # A marker costs as much as a launch, so transfers stand in for markers where they can.
-            if (upload := flight.last_events.get(compute)) is before:
-                upload = flight.track(compute, cl.enqueue_marker(compute))
-            flight.computing_since = upload
         began = time.monotonic()
         value = self._unlocked(function, args, kwargs, False)
         self.brief = name if time.monotonic() - began < _BRIEF_SECONDS else None
@@ -134,7 +129,7 @@ class Functions:
         try:
             value = function(*args, **kwargs)
             if drain and self._device.queue_seen:
-                self._device.compute.finish()
+                self._device.untimed.finish()
             return value
         finally:
             self._flights.lock.acquire()
@@ -142,7 +137,7 @@ class Functions:
     def _stay_one_ahead(self, flight: Flight, position: int) -> None:
         """The device then never idles, and yet each row's running time is its own."""
         previous, flight.previous_row = flight.previous_row, list(flight.last_events.values())
-        self._device.compute.flush()
+        self._device.untimed.flush()
         if flight.settled < position:
             self._flights.wait(flight, previous)
             self._flights.settle(flight, 0)  # the earlier flights are complete too

@@ -148,7 +148,7 @@ class Launcher:
     ) -> None:
         """One launch. Each result has a place: its host bytes, and leading bytes to leave out."""
         transfers, device, page = self._transfers, self._device, self._device.page
-        compute = device.untimed if flight.work.express else device.compute
+        queue = device.untimed if flight.work.express else device.timed
         page[PHASE] = Phase.UPLOAD
         destinations = dict(zip(prepared.returned, places, strict=True))
         waits: list[Any] = []
@@ -158,7 +158,7 @@ class Launcher:
                 written = prepared.written[index]
                 if written and _mentions(argument, launch) > 1:
                     argument = argument.copy()  # a CPU would write where the other one reads
-                buffer = transfers.upload(flight, compute, argument, waits, written)
+                buffer = transfers.upload(flight, queue, argument, waits, written)
             elif type(argument) is not Output:
                 prepared.set_value(index, argument)
                 continue
@@ -169,24 +169,24 @@ class Launcher:
                     downloads.append((buffer, host, skip))
                 elif host.nbytes == nbytes and (buffer := transfers.wrap(flight, host)):
                     if zeroed:
-                        transfers.zero_wrapped(flight, compute, buffer, host)
+                        transfers.zero_wrapped(flight, queue, buffer, host)
                     wrapped.append(buffer)
                 else:
                     buffer = transfers.allocate(flight, nbytes)
-                    transfers.zero(flight, compute, buffer, nbytes if zeroed else 0)
+                    transfers.zero(flight, queue, buffer, nbytes if zeroed else 0)
                     downloads.append((buffer, host, skip))
             prepared.handle.set_arg(index, buffer)
 
         page[PHASE] = Phase.RUN  # some drivers compile at the first launch
-        first, last = prepared.enqueue(compute, launch, waits)
-        flight.track(compute, last, "compute", first)
+        first, last = prepared.enqueue(queue, launch, waits)
+        transfers.computed(flight, queue, first, last)
         # Reading into unpinned memory may wait for the kernel.
         short = len(flight.writer.memories) == 1 and not flight.work.careful
         page[PHASE] = Phase.DOWNLOAD if short else Phase.WAIT
         for buffer in wrapped:
-            transfers.synchronize(flight, compute, buffer)
+            transfers.synchronize(flight, queue, buffer)
         for buffer, host, skip in downloads:
-            transfers.download(flight, compute, buffer, host, skip, after=last)
+            transfers.download(flight, queue, buffer, host, skip, after=last)
 
     def _merge(
         self,

@@ -24,6 +24,7 @@ from gpupool_worker.functions import Functions
 from gpupool_worker.launcher import Launcher
 from gpupool_worker.mail import Mail
 from gpupool_worker.residents import Residents, Task
+from gpupool_worker.timing import Timesheet
 from gpupool_worker.transfers import Transfers
 from gpupool_worker.watcher import watch
 
@@ -103,9 +104,8 @@ class Pipeline:
         page[CHUNK], page[ROW], page[PHASE] = work.chunk, 0 if alone else -1, Phase.UNPICKLE
         page[STEP] += 1
         pin, residents = kind != Kind.PLAIN, self.residents
-        flight = Flight(
-            work, residents.memory(work.inputs, pin), residents.writer(work.results, pin)
-        )
+        inputs, writer = residents.memory(work.inputs, pin), residents.writer(work.results, pin)
+        flight = Flight(work, inputs, writer, Timesheet(self._device.sampler))
         flights.append(flight)
         if self._prepare(flight, task):
             self._run(flight, task, pin)

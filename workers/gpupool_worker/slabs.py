@@ -61,7 +61,7 @@ class Slabs:
         self._device, self._transfers = device, transfers
         self._small = _Lane(device.untimed)
         # Taking turns, one uploads while another downloads.
-        queues = [device.new_queue() for _ in range(3)] if transfers.overlaps else [device.compute]
+        queues = [device.new_queue() for _ in range(3)] if transfers.overlaps else [device.timed]
         self._large = deque(map(_Lane, queues))
 
     def free(self) -> None:
@@ -122,7 +122,7 @@ class Slabs:
         stacks: dict[int, Stack],
         lane: _Lane,
     ) -> None:
-        transfers, queue, timed = self._transfers, lane.queue, lane is not self._small
+        transfers, queue = self._transfers, lane.queue
         self._device.page[PHASE] = Phase.UPLOAD
         returned = {index: stacks[index] for index in prepared.returned}
         results = {
@@ -143,7 +143,7 @@ class Slabs:
                 else:
                     slabs[index], cells = lane.take(index, stack)
                     if not made:
-                        transfers.write(flight, queue, slabs[index], stack.memory, timed)
+                        transfers.write(flight, queue, slabs[index], stack.memory)
                     elif zeroed:
                         transfers.zero(flight, queue, slabs[index], stack.offsets[-1])
                 varying.append((prepared.handle.set_arg, index, cells))
@@ -166,12 +166,12 @@ class Slabs:
                 set_argument(index, arguments[row])
             events = prepared.enqueue(queue, launch)
             first = first or events[0]
-        flight.track(queue, events[1], "compute" * timed, first)
+        transfers.computed(flight, queue, first, events[1])
         for index, result in results.items():
             if index in wrapped:
                 transfers.synchronize(flight, queue, wrapped[index])
             else:
-                transfers.read(flight, queue, slabs[index], result.memory, timed)
+                transfers.download(flight, queue, slabs[index], result.memory)
         flight.add_entries(prepared.entries(launches, list(results.values()), flight.begun))
         flight.begun += len(launches)
 

@@ -59,7 +59,6 @@ class Constant:
 class Transfers:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.compute = device.compute
         self.align = device.handle.mem_base_addr_align // 8
         self.overlaps = device.device.kind == "gpu"
         self._upload, self._download = device.new_queue(), device.new_queue()
@@ -106,7 +105,7 @@ class Transfers:
             waits.append(self.write(flight, self._upload, buffer, host))
             self._upload.flush()
         else:
-            self.write(flight, queue, buffer, host, queue is self.compute)
+            self.write(flight, queue, buffer, host)
         return buffer
 
     def resident(self, constant: Constant) -> Any:
@@ -128,28 +127,14 @@ class Transfers:
         flight.keep.append(self._wrap(host, _READ_WRITE if host.flags.writeable else _READ_ONLY))
         return flight.keep[-1]
 
-    def write(
-        self, flight: Flight, queue: Any, buffer: Any, host: Array, timed: bool = True
-    ) -> Any:
-        event = None
-        for start, part in self._parts(host):
-            lane = "upload" if timed and part.nbytes >= SMALL else ""
-            event = flight.track(queue, _write(queue, buffer, part, start, None, False), lane)
-        return event
+    def write(self, flight: Flight, queue: Any, buffer: Any, host: Array) -> Any:
+        return self._move(flight, "upload", queue, buffer, host, 0, None)
 
-    def read(
-        self,
-        flight: Flight,
-        queue: Any,
-        buffer: Any,
-        host: Array,
-        timed: bool,
-        offset: int = 0,
-        waits: list[Any] | None = None,
-    ) -> None:
-        for start, part in self._parts(host):
-            lane = "download" if timed and part.nbytes >= SMALL else ""
-            flight.track(queue, _read(queue, buffer, part, offset + start, waits, False), lane)
+    def computed(self, flight: Flight, queue: Any, first: Any, last: Any) -> None:
+        """Kernels have been queued, from one event to another."""
+        flight.track(queue, last)
+        if queue is not self._device.untimed:
+            flight.times.add("compute", first, last)
 
     def duplicate(
         self,
@@ -193,9 +178,9 @@ class Transfers:
     ) -> None:
         """With `after`, the buffer is the flight's own, so later kernels need not wait for this."""
         if after and self.overlaps and host.nbytes >= SMALL:
-            self.read(flight, self._download, buffer, host, True, offset, [after])
+            self._move(flight, "download", self._download, buffer, host, offset, [after])
         else:
-            self.read(flight, queue, buffer, host, True, offset)
+            self._move(flight, "download", queue, buffer, host, offset, None)
 
     def synchronize(self, flight: Flight, queue: Any, wrapped: Any) -> None:
         """OpenCL promises a kernel's writes to a wrapped array only after a map."""
@@ -233,12 +218,37 @@ class Transfers:
             nbytes - nbytes % _ROUND_BYTES if self._device.in_place and nbytes >= SMALL else nbytes
         )
 
-    def _parts(self, host: Array) -> list[tuple[int, Array]]:
-        """Each with its offset. A driver refuses to copy nothing."""
-        if (body := self._body(host.nbytes)) == host.nbytes:
-            return [(0, host)] if body else []
-        data = host.reshape(-1).view(np.uint8)
-        return [(0, data[:body]), (body, data[body:])]
+    def _move(
+        self,
+        flight: Flight,
+        lane: str,
+        queue: Any,
+        buffer: Any,
+        host: Array,
+        offset: int,
+        waits: list[Any] | None,
+    ) -> Any:
+        """Queue a transfer, and give its last event. A driver refuses to copy nothing."""
+        enqueue, nbytes, device = _write if lane == "upload" else _read, host.nbytes, self._device
+        if nbytes < SMALL:
+            return nbytes and flight.track(
+                queue, enqueue(queue, buffer, host, offset, waits, False)
+            )
+        if (body := self._body(nbytes)) < nbytes:
+            data = host.reshape(-1).view(np.uint8)
+            self._move(flight, lane, queue, buffer, data[:body], offset, waits)
+            return self._move(flight, lane, queue, buffer, data[body:], offset + body, waits)
+        untimed = queue is device.untimed
+        if untimed and not flight.work.express and flight.times.samples(lane, nbytes):
+            turn = cl.enqueue_marker(queue, waits)
+            queue.flush()
+            event = self._move(flight, lane, device.timed, buffer, host, offset, [turn])
+            device.timed.flush()
+            return flight.track(queue, cl.enqueue_barrier(queue, [event]))
+        event = flight.track(queue, enqueue(queue, buffer, host, offset, waits, False))
+        if not (untimed or flight.work.express):
+            flight.times.add(lane, event, event, nbytes)
+        return event
 
     def _can_wrap(self, host: Array) -> bool:
         # PoCL crashes on a misaligned vector.

@@ -1,0 +1,103 @@
+"""Where a flight's time went: to uploads, to computing or to downloads.
+
+A queue that times its commands doubles NVIDIA's cost for each, so the tasks' queue does not. A few
+of its transfers go by a timed queue instead, the others are taken to be as fast, and the rest of
+the flight's time counts as computing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import pyopencl as cl
+
+from gpupool.transport.messages import Span
+
+_QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
+_SECONDS_BETWEEN_SAMPLES = 0.005
+
+
+class Sampler:
+    """Picks the untimed queue's transfers that are timed. A trace needs them all."""
+
+    def __init__(self, traced: bool) -> None:
+        self.traced = traced
+        self.seconds_per_byte = {"upload": 0.0, "download": 0.0}
+        self._due = self.seconds_per_byte.copy()
+
+    def picks(self, lane: str) -> bool:
+        if picked := (now := time.monotonic()) >= self._due[lane]:
+            self._due[lane] = 0 if self.traced else now + _SECONDS_BETWEEN_SAMPLES
+        return picked
+
+
+class Timesheet:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._timed: list[tuple[str, Any, Any, int]] = []
+        self._queued = 0.0  # when the first of them was, by the host's clock
+        self._untimed: dict[str, int] = {}  # bytes, by lane
+        self._spans: list[Span] = []
+
+    def add(self, lane: str, first: Any, last: Any, nbytes: int = 0) -> None:
+        """The commands from one event of a timed queue to another."""
+        self._queued = self._queued or time.monotonic()
+        self._timed.append((lane, first, last, nbytes))
+
+    def samples(self, lane: str, nbytes: int) -> bool:
+        """Whether to time a transfer of the untimed queue. If not, its time is estimated."""
+        if not (picked := self._sampler.picks(lane)):
+            self._untimed[lane] = self._untimed.get(lane, 0) + nbytes
+        return picked
+
+    def read_events(self, began: float) -> None:
+        """Once they are complete. This lets go of them."""
+        timed, self._timed = self._timed, []
+        if not timed:
+            return
+        with contextlib.suppress(cl.Error):  # an event that failed has no times
+            now = time.monotonic()
+            zero = self._queued - timed[0][2].get_profiling_info(_QUEUED) * 1e-9
+            for lane, first, last, nbytes in timed:
+                start, end = first.get_profiling_info(_START), last.get_profiling_info(_END)
+                if nbytes and start < end:
+                    self._sampler.seconds_per_byte[lane] = (end - start) * 1e-9 / nbytes
+                start, end = max(zero + start * 1e-9, began), min(zero + end * 1e-9, now)
+                if start < end:  # drivers give some commands, such as markers, wild times
+                    self._spans.append((lane, start, end))
+
+    def take_spans(self, since: float, now: float) -> list[Span]:
+        if not (self._spans or self._untimed):
+            return [("compute", since, now)]
+        spans, self._spans = self._spans, []
+        if all(lane != "compute" for lane, _, _ in spans):
+            spans += _gaps(spans, since, now)
+        if self._sampler.traced:
+            return spans
+        lanes = _closed_up(spans)
+        while self._untimed:
+            lane, nbytes = self._untimed.popitem()
+            (start, end), (first, last) = lanes.get("compute", (0, 0)), lanes.get(lane, (0, 0))
+            seconds = min(nbytes * self._sampler.seconds_per_byte[lane], end - start)
+            lanes |= {"compute": (start + seconds, end), lane: (now - last + first - seconds, now)}
+        return [(lane, *times) for lane, times in lanes.items()]
+
+
+def _gaps(transfers: list[Span], since: float, now: float) -> list[Span]:
+    gaps = []
+    for start, end in [*sorted(span[1:] for span in transfers), (now, now)]:
+        if since < start:
+            gaps.append(("compute", since, start))
+        since = max(since, end)
+    return gaps
+
+
+def _closed_up(spans: list[Span]) -> dict[str, tuple[float, float]]:
+    """Each lane's spans as one, less the gaps. The caller's thread pays for each that it gets."""
+    lanes: dict[str, tuple[float, float]] = {}
+    for lane, start, end in sorted(spans):
+        first, last = lanes.get(lane, (start, start))
+        lanes[lane] = (first + max(start - last, 0), max(last, end))
+    return lanes
