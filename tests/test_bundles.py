@@ -1,6 +1,7 @@
 """Like rows of a `map` travel as one, and no row may be able to tell."""
 
 import functools
+import itertools
 import math
 import os
 import signal
@@ -223,6 +224,43 @@ def test_many_threads_copy_any_mixture_of_arrays(monkeypatch, refused):
         threads.copy_all(copies)
         assert all(np.array_equal(*copy) for copy in copies)
     threads.close(10)
+
+
+@pytest.mark.parametrize("refused", [False, True], ids=["in one call", "where that is refused"])
+def test_with_many_cores_small_arrays_of_any_layout_come_back_whole(device, monkeypatch, refused):
+    def copy(name, real, *args):
+        calls.add(name)
+        if refused:
+            raise PermissionError
+        return real(*args)
+
+    calls = set()
+    for name in ("preadv", "pwritev"):
+        monkeypatch.setattr(os, name, functools.partial(copy, name, getattr(os, name)))
+    monkeypatch.setattr(gpupool.linux, "cores", lambda: 16)
+    values = np.random.default_rng(0).integers(0, 1 << 30, (600, 2002), np.int32)
+    integers = [
+        list(values[:, :1001]),
+        [x[: 1 + x[0] % 3 * 777] for x in values] + [values[0, :0]] * 9,
+        [x[::2] if x[0] % 99 == 0 else x[:1001] for x in values],
+        list(values.astype(">i4")),
+        [x.reshape(2, -1).T for x in values],
+    ]
+    others = [list(values.view("M8[s]")), list(values.view("i2,f4,S2"))]
+    source = "kernel void k(global const int *x, global int *y) { y[I] = x[I]; }"
+    on_device = [
+        gpupool.Kernel(source.replace("I", "get_global_id(0)")),
+        gpupool.fuse(lambda x: +x),
+    ]
+    with gpupool.Pool([device]) as pool:
+        for task, arrays in [
+            *itertools.product(on_device, integers),
+            *itertools.product([np.copy], integers + others),
+        ]:
+            for x, y in zip(arrays, pool.map(task, arrays), strict=True):
+                assert y.shape == x.shape and y.astype(x.dtype).tobytes() == x.tobytes()
+                assert y.flags.writeable
+    assert calls == {"preadv", "pwritev"}
 
 
 class Refusal(Exception):

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,93 @@ def test_each_call_gets_its_own_result_and_is_counted(pool, task):
     for by, (x, y) in enumerate(zip(inputs, results, strict=True)):
         np.testing.assert_array_equal(y, by * x, strict=True)
     assert (pool.stats() - before).tasks == len(sizes)
+
+
+ADD = gpupool.Kernel(
+    """kernel void add(global const int *x, global int *y, int n) {
+        int i = get_global_id(0), sum = y[i] + n;
+        y[i] = 0;
+        y[i] = sum + x[i];
+    }""",
+    inout="y",
+)
+
+
+@pytest.mark.parametrize("size", [1, 1000, 20_000])
+def test_a_repeated_call_sees_its_own_arrays(pool, size):
+    random = np.random.default_rng(0)
+    table, shared = pool.broadcast(np.arange(size, dtype=np.int32)), pool.zeros(size, np.int32)
+
+    def refilled(x):
+        shared[:] = x
+        return shared
+
+    formula, total = gpupool.fuse(lambda x, by: x * by), gpupool.fuse(lambda x: x.max())
+    for call, expected in [
+        (lambda x: pool.submit(SCALE, x, 3), lambda x: 3 * x),
+        (lambda x: pool.submit(SCALE, by=3, x=x), lambda x: 3 * x),
+        (lambda x: pool.submit(SCALE, x[::-1], 3), lambda x: 3 * x[::-1]),
+        (lambda x: pool.submit(SCALE, x.astype(">i4"), 3), lambda x: 3 * x),
+        (lambda x: pool.submit(SCALE, refilled(x), 3), lambda x: 3 * x),
+        (lambda x: pool.submit(SCALE, np.stack([x, x]).T, by=3), lambda x: 3 * np.c_[x, x]),
+        (lambda x: pool.submit(SCALE, x, lambda x: x[0]), lambda x: x[0] * x),
+        (lambda x: pool.submit(ADD, table, x, 1), lambda x: table.array + x + 1),
+        (lambda x: pool.submit(ADD, x, table, 1), lambda x: table.array + x + 1),
+        (lambda x: pool.submit(ADD, x=x, y=x, n=1), lambda x: 2 * x + 1),
+        (lambda x: pool.submit(formula, x, 3), lambda x: 3 * x),
+        (lambda x: pool.submit(total, x), np.max),
+        (lambda x: pool.submit(np.negative, x), np.negative),
+    ]:
+        inputs = random.integers(0, 3, (30, size), np.int32)
+        results = [call(x).result() for x in inputs]
+        for x, y in zip(inputs, results, strict=True):
+            np.testing.assert_array_equal(y, expected(x), strict=True)
+
+
+def test_scalars_that_only_compare_equal_make_another_call(own):
+    values = [1, 1.0, True, np.float32(1), 0.0, -0.0, "a", b"a"] * 20
+    assert [own.submit(repr, x).result() for x in values] == list(map(repr, values))
+
+
+def test_a_repeated_call_is_not_worked_out_again(own):
+    def count_bindings():
+        from gpupool.tasks.binding import Binding
+
+        bound, bind = gpupool.current().state.setdefault("bound", []), Binding.bind
+        Binding.bind = lambda *args: bound.append(1) or bind(*args)
+
+    def skipped():
+        before = own.submit(lambda: len(gpupool.current().state["bound"])).result()
+        for _ in range(20):
+            own.submit(SCALE, np.ones(8, np.int32), 1).result()
+        return own.submit(lambda: len(gpupool.current().state["bound"])).result() - before < 20
+
+    own.submit(count_bindings).result()
+    assert eventually(skipped, 60)
+
+
+def test_a_repeated_kernel_can_crash_and_hang(own):
+    kernel = gpupool.Kernel("""kernel void k(volatile global const long *x, global long *y) {
+        while (x[0] < 0);
+        y[x[0]] = 1;
+    }""")
+    view = own.options(retries=0, task_timeout=1)
+    for value, error in [(1 << 58, gpupool.CrashError), (-1, gpupool.HangError)]:
+        assert express(own, np.zeros(1, np.int64), task=kernel).result(60) == 1
+        with pytest.raises(error):
+            view.submit(kernel, np.array([value])).result(60)
+
+
+def test_a_repeated_call_does_not_keep_its_broadcast(own):
+    def mappings():
+        return Path(f"/proc/{own.workers[0].pid}/maps").read_text().count("memfd:")
+
+    express(own, np.ones(8, np.int32), np.ones(8, np.int32), 1, task=ADD).result()
+    before, table = mappings(), own.broadcast(np.ones(8, np.int32))
+    express(own, table, np.ones(8, np.int32), 1, task=ADD).result()
+    assert mappings() > before
+    own.release(table)
+    assert eventually(lambda: mappings() == before)
 
 
 def test_any_ending_reaches_the_caller(own):

@@ -507,17 +507,17 @@ def test_stopping_ends_every_row_wherever_it_is():
     assert [type(world.endings[row]) for row in world.rows] == [PoolClosedError] * 5
 
 
-def test_snapshots_that_come_one_by_one_gather_behind_two_chunks():
+@pytest.mark.parametrize(("slowness", "counts"), [(1, [[1], [8]]), (100, [[1, 1], [1, 7]])])
+def test_snapshots_that_come_one_by_one_gather_while_the_worker_is_busy(slowness, counts):
     world = World("a", depth=12)
     world.workers[0].area = Area(64 * MIB)
     job = world.job()
-    for _ in range(2):  # so that it is known to be quick
-        world.add(job, nbytes=100 * KIB)
-        world.settle()
+    for _ in range(2):  # so that its pace is known
+        job.timed(0, 1, 100 * KIB, slowness * 2e-5, 100)
     for _ in range(9):
         world.tell(world.scheduler.rows_added, [Row(job, None, 100 * KIB, held=100 * KIB)])
         world.stage_all()
-    assert [chunk.count for chunk in world.queues[0]] == [1, 1]
+    assert [chunk.count for chunk in world.queues[0]] == counts[0]
     world.answer(world.queues[0][0])
     world.stage_all()
-    assert [chunk.count for chunk in world.queues[0]] == [1, 7]
+    assert [chunk.count for chunk in world.queues[0]] == counts[1]

@@ -46,7 +46,7 @@ class Dispatcher(abc.ABC):
     def add(self, rows: Sequence[Row]) -> None: ...
 
     def add_lone(self, row: Row) -> None:
-        """Add a row that its caller may well wait for at once."""
+        """Add a row that no one else knows of yet, and that its caller may wait for at once."""
         self.add([row])
 
     def attend(self, row: Row) -> None:  # noqa: B027

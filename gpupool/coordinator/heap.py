@@ -21,10 +21,10 @@ from gpupool.coordinator.area import PAGE, Area
 from gpupool.linux import HUGE_PAGE
 from gpupool.transport.copying import Threads
 from gpupool.transport.segments import Array, Shape
-from gpupool.transport.tables import LARGE, Stack, round_up
+from gpupool.transport.tables import LARGE, SMALL, Stack, round_up
 
 _SMALLEST_SNAPSHOT = 128 << 10  # from here on, malloc may ask the system for fresh pages
-_BRIEF_COPY = 16 << 10  # `copy` would give up the GIL, and getting it back takes longer than this
+_BRIEF_COPY = 256 << 10  # `copy` would give up the GIL, and getting it back takes longer than this
 _ARENA = 256 << 20  # of addresses. Within one, dropped arrays join up to fit any later size
 
 
@@ -84,12 +84,16 @@ class Heap:
 
     def copy(self, array: Array, threads: Threads) -> Array:
         """A snapshot, which may be read-only."""
-        if array.nbytes <= _BRIEF_COPY and array.flags.c_contiguous:
+        keeps_gil = array.nbytes <= _BRIEF_COPY and array.flags.c_contiguous
+        if array.nbytes < _SMALLEST_SNAPSHOT and keeps_gil:
             return np.ndarray(array.shape, array.dtype, array.tobytes())
         if array.nbytes < _SMALLEST_SNAPSHOT:
             return array.copy()
         result = self.empty(array.shape, array.dtype, _SMALLEST_SNAPSHOT)
-        threads.copy_all([(result, array)])
+        if keeps_gil:
+            result.ravel().view(np.uint8).data[:] = array.ravel().view(np.uint8).data
+        else:
+            threads.copy_all([(result, array)])
         return result
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], smallest: int = LARGE) -> Array:
@@ -104,7 +108,7 @@ class Heap:
         """Copies of a stack's arrays."""
         used = stack.offsets[-1]
         if stack.small or used < LARGE:
-            return list(map(np.ndarray.copy, stack.views()))
+            return stack.copies(used >= SMALL and threads.at_once)
         size = round_up(used, PAGE)
         arena, start = self._place(size)
         edges = [start + offset for offset in (*stack.offsets[:-1], size)]

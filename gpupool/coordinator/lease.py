@@ -23,7 +23,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from gpupool import linux
 from gpupool.coordinator import staging
@@ -34,7 +36,10 @@ from gpupool.coordinator.model import Chunk, Deliver, Row
 from gpupool.coordinator.record import Record
 from gpupool.coordinator.scheduler import Scheduler
 from gpupool.transport.copying import Threads
-from gpupool.transport.messages import EXPRESS_BYTES, decode
+from gpupool.transport.messages import EXPRESS_BYTES, ID_BYTES, decode
+from gpupool.transport.parcels import exactly
+from gpupool.transport.segments import Array, Ref
+from gpupool.transport.tables import Stack, read_columns
 
 _BRIEF_SECONDS = 0.001
 _PATIENCE_SECONDS = 2 * _BRIEF_SECONDS
@@ -59,6 +64,7 @@ class Lease:
         self.holder = threading.Lock()
         self._open = True
         self._chunk: Chunk | None = None
+        self._last: tuple[object, bytes, list[Array | None]] = (None, b"", [])
         self._steps: list[int] = []  # what sending its work and taking its answer returned
         self._express, self._fd, child = link.express, link.express.fileno(), link.child
         self._send, self._receive = linux.indivisible_socket_calls()
@@ -68,7 +74,7 @@ class Lease:
             self._news.register(source, select.POLLIN)
 
     def send(self, row: Row) -> bool:
-        """Send a row now. False if it must go to the coordinator."""
+        """Send a row that no one can have cancelled yet. False if it must go to the coordinator."""
         if self.holder.locked():
             return False
         with self.holder:
@@ -78,15 +84,14 @@ class Lease:
             chunk = lender.scheduler.lone_chunk(link.index, row, *self.regions)
             if not (chunk and chunk.estimate < _BRIEF_SECONDS):
                 return False
-            if not (link.holds(row.job.task.id) and staging.is_attached(chunk, link)):
-                return False
             chunk.payload = self._cargo
-            work = staging.write(chunk, [row], [row.parcel], lender.threads, express=True)
-            if len(work) > EXPRESS_BYTES or not row.job.sink.claim(row):
+            work = self._write(chunk, row) + chunk.id.to_bytes(ID_BYTES)
+            if not ID_BYTES < len(work) <= EXPRESS_BYTES:
                 return False
             self._steps, self._chunk = [], chunk
             self._step(self._send, work, len(work))
             if sent := self._under_way() is not None:
+                row.job.sink.claim(row)
                 lender.record.copied(chunk, True, start, time.monotonic())
             return sent
 
@@ -116,6 +121,29 @@ class Lease:
         chunk = self._under_way()
         return chunk and dataclasses.replace(chunk, rows=[*chunk.rows])  # the holder's stays whole
 
+    def _write(self, chunk: Chunk, row: Row) -> bytes:
+        """Copy a row in, and give its message: none if the worker lacks what it refers to.
+
+        A row like the last one has the same message, and goes to the same places.
+        """
+        parcel, task = row.parcel, row.job.task
+        assert parcel is not None
+        look = (task.id, task.suspect, parcel.skeleton, parcel.form, [*map(_look, parcel.leaves)])
+        last, work, places = self._last
+        if look != last:
+            if not (self.link.holds(task.id) and staging.is_attached(chunk, self.link)):
+                return b""
+            work = staging.write(chunk, [row], [parcel], self._lender.threads, express=True)
+            self._last = (look, work, [])
+            return work
+        if not places:
+            columns = read_columns(decode(work).runs[0], [self._cargo.memory[chunk.inputs.start :]])
+            places += [c.arrays()[0] if type(c) is Stack else None for c in columns]
+        for place, leaf in zip(places, parcel.leaves, strict=True):
+            if place is not None:
+                place[...] = leaf
+        return work
+
     def _under_way(self) -> Chunk | None:
         return self._chunk if len(self._steps) == 1 and self._steps[0] > 0 else None
 
@@ -131,7 +159,7 @@ class Lease:
         except OSError:  # the coordinator has taken it
             return
         delivery = Deliver(chunk, [row], 0, answer, ())
-        if self._open and staging.delivers_quickly(delivery):
+        if self._open and staging.delivers_quickly(delivery, lender.threads):
             staging.deliver(delivery, lender.heap, lender.threads)
             self._step(self._receive, _SCRAP, 1)
             if not self._under_way():
@@ -143,3 +171,10 @@ class Lease:
             self._lender.poll.modify(self._express, events)
         except (OSError, ValueError):  # the worker has gone, or the pool
             pass
+
+
+def _look(leaf: Any) -> object:
+    """What a message says of it, besides its parcel's form."""
+    if type(leaf) is np.ndarray:
+        return leaf.shape
+    return leaf.__reduce__() if type(leaf) is Ref else exactly(leaf)

@@ -334,7 +334,7 @@ class Coordinator(Dispatcher):
                 chunk.payload.link.introduce(chunk.job.task)
                 chunk.payload.link.send_work(chunk.payload.message, chunk.results.start)
             case Deliver():
-                if not self.relay.pending and staging.delivers_quickly(action):
+                if not self.relay.pending and staging.delivers_quickly(action, self.threads):
                     self._deliver(action, _now)
                 else:
                     self._elsewhere(self._deliver, action)
@@ -375,7 +375,7 @@ class Coordinator(Dispatcher):
         except OSError as error:
             self.scheduler.chunk_staged(chunk, dict.fromkeys(chunk.rows, error))
             return
-        if staging.stages_quickly(chunk):
+        if staging.stages_quickly(chunk, self.threads):
             self._stage(chunk, _now)
         else:
             self._elsewhere(self._stage, chunk)

@@ -16,9 +16,9 @@ from gpupool.errors import duplicate, locate
 from gpupool.transport.copying import Threads, copy_all
 from gpupool.transport.failures import unpack_failure
 from gpupool.transport.messages import Work, encode
-from gpupool.transport.parcels import BARE, TUPLE, unpack_result
+from gpupool.transport.parcels import ALIGN, BARE, TUPLE, unpack_result
 from gpupool.transport.segments import Segment
-from gpupool.transport.tables import SMALL, Run, Stack, Writer, read_columns, rows_of
+from gpupool.transport.tables import SMALL, TINY, Run, Stack, Writer, read_columns, rows_of
 
 # Handing less than this to another thread takes longer than copying it.
 QUICK_BYTES = 256 << 10
@@ -40,15 +40,21 @@ class Cargo:
         self.link, self.segment, self.memory = link, segment, memory
 
 
-def _quick(nbytes: int, rows: int) -> bool:
-    # Threads that make many small copies spend their time passing the GIL around.
-    return nbytes <= QUICK_BYTES or nbytes < SMALL * rows
+def _quick(chunk: Chunk, nbytes: int, rows: int, threads: Threads) -> bool:
+    """Whether this much of a chunk is best copied with no change of threads.
+
+    Small arrays gain from one only on many cores, and not while their caller keeps the GIL busy
+    with snapshots of more.
+    """
+    smallest = TINY + ALIGN if threads.crowded and not chunk.rows[0].held else SMALL
+    return nbytes <= QUICK_BYTES or nbytes < smallest * rows
 
 
-def stages_quickly(chunk: Chunk) -> bool:
-    if chunk.job.source or not chunk.inputs.area or not _quick(chunk.inputs.size, chunk.count):
+def stages_quickly(chunk: Chunk, threads: Threads) -> bool:
+    if chunk.job.source or not chunk.inputs.area:
         return False
-    return is_attached(chunk, chunk.payload.link)
+    quick = _quick(chunk, chunk.inputs.size, chunk.count, threads)
+    return quick and is_attached(chunk, chunk.payload.link)
 
 
 def is_attached(chunk: Chunk, link: Link) -> bool:
@@ -101,7 +107,7 @@ def write(
         staged = inputs.size - sum(row.private for row in rows)
         threads.touch(segment, segment.size if pins else staged)
     memory = cargo.memory[inputs.start : inputs.start + inputs.size]
-    writer = Writer(memory, (segment, inputs.start))
+    writer = Writer(memory, (segment, inputs.start), threads.at_once)
     copy = threads.copy_all if inputs.size > QUICK_BYTES else copy_all
     manner = (job.task.align, copy, job.task.on_device)
     runs: list[Run]
@@ -119,13 +125,14 @@ def write(
     return encode(Work(chunk.id, job.task.id, runs, *regions, bool(refs), blocks, *terms))
 
 
-def delivers_quickly(delivery: Deliver) -> bool:
+def delivers_quickly(delivery: Deliver, threads: Threads) -> bool:
     answer = delivery.answer
     for skeletons, _ in answer.runs:
         if type(skeletons[0]) is bytes:
             return False
-    plain = not (answer.errors or delivery.chunk.job.sink.borrows)
-    return plain and _quick(answer.result_bytes, answer.answered - delivery.first)
+    chunk, rows = delivery.chunk, answer.answered - delivery.first
+    plain = not (answer.errors or chunk.job.sink.borrows)
+    return plain and _quick(chunk, answer.result_bytes, rows, threads)
 
 
 def deliver(delivery: Deliver, heap: Heap, threads: Threads) -> None:

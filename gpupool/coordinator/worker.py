@@ -14,6 +14,7 @@ from gpupool.transport.tables import SMALL
 
 HORIZON = 0.05  # work is queued behind no more than this many seconds of other work
 _WORTH_A_CHUNK = 8 << 20
+_BRIEF_SECONDS = 0.001  # behind less work than this, the caller is what the worker waits for
 
 
 class State(enum.Enum):
@@ -60,9 +61,12 @@ class Worker:
             return False
         if row.each < SMALL:  # few chunks at a time, so that small rows gather into large ones
             begun = self.chunks[0].sent  # staging more would keep the GIL from sending the first
-            return begun and len(self.chunks) < 3 + bool(row.reach) and self.load < HORIZON
-        if row.held and len(self.chunks) > 1 and group.count * row.each < _WORTH_A_CHUNK:
-            return False  # they come one by one, and a chunk for each would slow their coming
+            most = 4 if row.reach or not row.held else 3
+            return begun and len(self.chunks) < most and self.load < HORIZON
+        # Rows that come one by one wait for each other: a chunk for each would slow their coming.
+        trickles = row.held and group.count * row.each < _WORTH_A_CHUNK
+        if trickles and (len(self.chunks) > 1 or self.load < _BRIEF_SECONDS):
+            return False
         # A few copies, each on several threads, keep the device fed more evenly than many.
         if sum(not chunk.staged for chunk in self.chunks) > depth // 3:
             return False

@@ -73,22 +73,17 @@ class TaskCache:
 
     def get(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Task, bool]:
         """The task for this function and bound arguments, and whether it is new."""
-        kind = Kind.PLAIN
-        if isinstance(function, Kernel):
-            kind = Kind.KERNEL
-        elif wants_device_arrays(function):
-            kind = Kind.ON_DEVICE
-        with explained(f"the function {name_of(function)}"):
-            (code, key), bound = _pickled(function), _NOTHING
-            if args or kwargs:
-                bound = pack_call(args, kwargs, kind is not Kind.PLAIN)
+        (code, key), bound = _pickled(function), _NOTHING
+        if args or kwargs:
+            with explained(f"the function {name_of(function)}"):
+                bound = pack_call(args, kwargs, _kind_of(function) is not Kind.PLAIN)
                 key += fingerprint(bound)
         with self._lock:
             if task := self._in_use.get(key):
                 if key in self._tasks:
                     self._tasks.move_to_end(key)
                 return task, False
-            task = self._in_use[key] = Task(function, kind, code, bound)
+            task = self._in_use[key] = Task(function, _kind_of(function), code, bound)
             if code.refs or bound.refs:  # keeping it would keep the caller's shared memory
                 return task, True
             self._tasks[key] = task
@@ -110,14 +105,21 @@ def actor_task(cls: type) -> Task:
         return Task(cls, Kind.ACTOR, Pickler().parcel(cls), _NOTHING)
 
 
+def _kind_of(function: Any) -> Kind:
+    if isinstance(function, Kernel):
+        return Kind.KERNEL
+    return Kind.ON_DEVICE if wants_device_arrays(function) else Kind.PLAIN
+
+
 def _pickled(function: Any) -> tuple[Parcel, bytes]:
     """The function's parcel, and its fingerprint."""
     # Pickling takes longer than a small launch, and a kernel's settings seldom change.
     settings = vars(function) if type(function) is Kernel else None
     if settings and (known := _kernels.get(function)) and known[0] == settings:
         return known[1]
-    parcel = Pickler().parcel(function)
-    pickled = parcel, fingerprint(parcel)
+    with explained(f"the function {name_of(function)}"):
+        parcel = Pickler().parcel(function)
+        pickled = parcel, fingerprint(parcel)
     if settings and all(map(_is_fixed, settings.values())):
         _kernels[function] = (copy.deepcopy(settings), pickled)
     return pickled

@@ -61,6 +61,7 @@ class Threads:
 
     def __init__(self, name: str, limit: int) -> None:
         self._name, self._limit = name, limit
+        self.crowded = limit > _CROWD
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -81,6 +82,11 @@ class Threads:
 
     def owns_current_thread(self) -> bool:
         return threading.current_thread() in self._threads
+
+    @property
+    def at_once(self) -> bool:
+        """Whether this thread is one of a crowd, and so should take the GIL as seldom as it can."""
+        return self.crowded and self.owns_current_thread()
 
     def close(self, timeout: float) -> None:
         """Let the queued calls run, and wait for them."""
@@ -105,7 +111,7 @@ class Threads:
 
     def copy_all(self, copies: Copies) -> None:
         """Copy on this thread, helped by as many others as are idle."""
-        copy = _copy_at_once if self._limit > _CROWD else copy_all
+        copy = _copy_at_once if self.crowded else copy_all
         nbytes = sum(destination.nbytes for destination, _ in copies)
         if not (helpers := self._helpers_for(nbytes)):
             copy(copies)

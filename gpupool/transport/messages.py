@@ -21,6 +21,7 @@ from gpupool.transport.tables import Run
 
 CONTROL_BYTES = 128 << 10  # the longest message on the socket pair
 EXPRESS_BYTES = 16 << 10  # and on the express socket
+ID_BYTES = 8  # there a chunk's id follows its work, so that a repeated call has the same bytes
 
 
 class Kind(enum.IntEnum):

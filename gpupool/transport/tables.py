@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, groupby, repeat
+from itertools import accumulate, chain, cycle, groupby, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,9 +28,10 @@ from gpupool.transport.parcels import (
     Skeleton,
     exactly,
 )
-from gpupool.transport.segments import Array, Mapping, Ref, Shape
+from gpupool.transport.segments import Array, Mapping, Ref, Shape, segment_of
 
 SMALL = 64 << 10  # below this, an array costs more in calls than in bytes
+TINY = 1 << 10  # and below this, its bytes hardly count
 LARGE = 1 << 20  # results that take less than this together each own their memory
 DENSE = 1  # the `align` that leaves no gaps, for rows that one launch can take end to end
 _WORTH_HUGE_PAGES = 256 << 10
@@ -98,15 +100,45 @@ class Stack:
         pairs = zip(self.shapes, self.offsets, strict=False)
         return [np.ndarray(shape, dtype, memory, offset) for shape, offset in pairs]
 
-    def fill(self, arrays: Sequence[Any] | Stack, copy: Copier) -> None:
+    def copies(self, at_once: bool) -> list[Array]:
+        """Arrays that each own their memory."""
+        if at_once and self._suits_one_call():
+            arrays = list(map(np.empty, self.shapes, repeat(self.dtype)))
+            if self._exchange(os.preadv, arrays):
+                return arrays
+        return list(map(np.ndarray.copy, self.views()))
+
+    def fill(self, arrays: Sequence[Any] | Stack, copy: Copier, at_once: bool = False) -> None:
         if isinstance(arrays, Stack) and self._regular():
             self._block()[...] = arrays._block()
         elif isinstance(arrays, Stack):
             self.fill(arrays.arrays(), copy)
+        elif at_once and self._suits_one_call() and self._exchange(os.pwritev, arrays):
+            return
         elif self.small and self._regular() and type(arrays[0]) is np.ndarray:
             self._block()[...] = list(arrays)  # a tuple would be read as one record
         else:
             copy(list(zip(self.arrays(), arrays, strict=True)))
+
+    def _suits_one_call(self) -> bool:
+        return self.small and self.offsets[-1] >= max(TINY * len(self.shapes), SMALL)
+
+    def _exchange(self, call: Callable[..., int], arrays: Sequence[Any]) -> bool:
+        """Copy through the segment's file, if the arrays allow it.
+
+        NumPy would take the GIL back after each array. The kernel copies them all in one call.
+        """
+        if arrays[0].dtype != self.dtype or not (segment := segment_of(self.memory)):
+            return False
+        if self.align != DENSE:
+            gap, unlike = memoryview(bytearray(self.align)), arrays[:1] if self.uniform else arrays
+            gaps = [gap[: -array.nbytes % self.align] for array in unlike]
+            arrays = list(chain.from_iterable(zip(arrays, cycle(gaps))))
+        try:
+            copied = call(segment.fd, arrays, self.memory.ctypes.data - segment.address)
+        except (OSError, TypeError, ValueError):  # one is strided, say
+            return False
+        return copied == len(self.memory)
 
     def _regular(self) -> bool:
         return self.uniform and len(self.shapes) > 3 and bool(self.shapes[0] and self.offsets[1])
@@ -126,9 +158,11 @@ class Stack:
 class Writer:
     """Lays stacks out in `memory`. What does not fit goes into further memories of its own."""
 
-    def __init__(self, memory: Array, lies_in: tuple[Mapping, int] | None = None) -> None:
+    def __init__(
+        self, memory: Array, lies_in: tuple[Mapping, int] | None = None, at_once: bool = False
+    ) -> None:
         """With `lies_in`, its mapping and its start there, large stretches get huge pages."""
-        self.memories, self._lies_in = [memory], lies_in
+        self.memories, self._lies_in, self._at_once = [memory], lies_in, at_once
         self.wanted = 0  # the size of a memory that would have held everything
         self._used = 0
 
@@ -175,7 +209,7 @@ class Writer:
             if native and not is_native(dtype):
                 dtype = dtype.newbyteorder("=")
             stack = self.reserve(dtype, list(map(_SHAPE, values)), align)
-            stack.fill(values, copy)
+            stack.fill(values, copy, self._at_once)
             columns.append(stack.describe())
         return columns
 

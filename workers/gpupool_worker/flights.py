@@ -89,7 +89,7 @@ class Flights(deque[Flight]):
             for chunk in [chunk for chunk, ref in self._kept.items() if ref() is None]:
                 del self._kept[chunk]
                 self._mail.send(Freed(chunk))
-        if kept := inputs() is not None:
+        if kept := inputs is not None and inputs() is not None:
             self._kept[flight.work.chunk] = inputs
         self.answer(flight, kept)
         self._transfers.trim()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from operator import is_
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from gpupool.tasks.binding import Launch, Output
 from gpupool.transport.parcels import ALIGN, TUPLE, Parcel, Skeleton, unpack_call
 from gpupool.transport.segments import Array
 from gpupool.transport.status import PHASE, Phase
-from gpupool.transport.tables import DENSE, Stack, is_one_value, rows_of
+from gpupool.transport.tables import DENSE, Run, Stack, Writer, is_one_value, rows_of
 from gpupool_worker.columns import Column, Layout
 from gpupool_worker.device import Device
-from gpupool_worker.flight import Flight
+from gpupool_worker.flight import Deferred, Flight
 from gpupool_worker.flights import Flights
 from gpupool_worker.prepared import Prepared
 from gpupool_worker.residents import Residents, Task
@@ -29,6 +29,18 @@ from gpupool_worker.transfers import Transfers
 _Launches: TypeAlias = Callable[[Sequence[Skeleton], list[Any]], Iterator[Any]]
 
 
+class Lone(NamedTuple):
+    """A lone call, all worked out. The next is often the same, but for its arrays' content."""
+
+    runs: list[Run]
+    inputs: Array
+    writer: Writer
+    prepared: Prepared
+    launch: Launch
+    places: list[tuple[Array, int]]
+    entries: Sequence[Run | Deferred]
+
+
 class Launcher:
     def __init__(
         self, device: Device, transfers: Transfers, residents: Residents, flights: Flights
@@ -36,6 +48,7 @@ class Launcher:
         self._device, self._transfers = device, transfers
         self._residents, self._flights = residents, flights
         self.slabs, self._stacker = Slabs(device, transfers), Stacker(device, transfers)
+        self.lone: Lone | None = None
 
     def prepare(self, task: Task) -> None:
         task.prepared = Prepared(self._device, task.function, self._transfers)
@@ -75,6 +88,16 @@ class Launcher:
             for start in range(0, len(each), SLAB_ROWS):
                 part = slice(start, start + SLAB_ROWS)
                 self._launch_slab(flight, prepared, each[part], [c[part] for c in arguments])
+
+    def repeat(self, flight: Flight, lone: Lone) -> None:
+        flight.begun = 1
+        try:
+            self._launch(flight, lone.prepared, lone.launch, lone.places)
+        except Exception as error:
+            self._flights.fail(flight, 0, error)
+        else:
+            flight.add_entries(lone.entries)
+        flight.inputs, self.lone = None, lone  # it is no task that keeps them
 
     def _stack(
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
@@ -140,8 +163,22 @@ class Launcher:
             flight.add(Parcel.of(prepared.skeleton, [...] * len(targets)))
             return
         stacks = [flight.writer.reserve(output.dtype, [output.shape], ALIGN) for output in outputs]
-        self._launch(flight, prepared, launch, [(stack.memory, 0) for stack in stacks])
-        flight.add_entries(prepared.entries([launch], stacks, position))
+        places = [(stack.memory, 0) for stack in stacks]
+        entries = prepared.entries([launch], stacks, position)
+        if flight.work.express and flight.inputs is not None and self._repeats(flight, launch):
+            known = (flight.work.runs, flight.inputs, flight.writer, prepared, launch)
+            self.repeat(flight, Lone(*known, places, entries))
+        else:
+            self._launch(flight, prepared, launch, places)
+            flight.add_entries(entries)
+
+    def _repeats(self, flight: Flight, launch: Launch) -> bool:
+        """Whether the same launch suits a later call that has the same description."""
+        for argument in launch.arguments:
+            is_made = isinstance(argument, np.ndarray) and argument.base is not flight.inputs
+            if is_made and id(argument) not in self._transfers.constants:
+                return False
+        return launch.repeats and not launch.finish and len(flight.writer.memories) == 1
 
     def _launch(
         self, flight: Flight, prepared: Prepared, launch: Launch, places: list[tuple[Array, int]]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from gpupool.transport.messages import EXPRESS_BYTES, Channel, Work, decode, encode
+from gpupool.transport.messages import EXPRESS_BYTES, ID_BYTES, Channel, Work, decode, encode
 
 
 class Mail:
@@ -21,6 +21,7 @@ class Mail:
         for poll in (self._arrivals, self._express_arrivals):
             poll.register(express_fd, select.POLLIN)
         self._only_express = [(express_fd, select.POLLIN)]
+        self._last: tuple[bytes, tuple[Any, ...]] = (b"", ())
         self._drained = False  # only then does ZeroMQ's descriptor tell of the next message
 
     def fetch(self) -> bool:
@@ -32,7 +33,7 @@ class Mail:
             # Looked at last and taken first: any work that ZeroMQ has just given was sent after it.
             express = self._express_arrivals.poll(0)
         if express:
-            self.inbox.append(decode(self._express.recv(EXPRESS_BYTES)))
+            self.inbox.append(self._receive_express())
         if frames:
             message = decode(frames[0])
             if type(message) is Work:
@@ -40,6 +41,13 @@ class Mail:
                 message = message._replace(results=(segment, int(frames[1]), size))
             self.inbox.append(message)
         return bool(frames or express)
+
+    def _receive_express(self) -> Work:
+        """A repeated call shares the last one's `runs`, by which the launcher knows it."""
+        data = self._express.recv(EXPRESS_BYTES)
+        if (work := data[:-ID_BYTES]) != self._last[0]:
+            self._last = (work, decode(work)[1:])
+        return Work(int.from_bytes(data[-ID_BYTES:]), *self._last[1])
 
     def wait(self, seconds: float | None) -> None:
         """Sleep until there may be a message, once `fetch` has found none."""

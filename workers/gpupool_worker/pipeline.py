@@ -57,7 +57,7 @@ class Pipeline:
             elif isinstance(message, messages.Drop):
                 self._flights.land_all()
                 with self._device.phase(Phase.RELEASE):
-                    self._page[ROW] = -1
+                    self._page[ROW], self._launcher.lone = -1, None
                     self.residents.drop(message.id)
             elif isinstance(message, messages.Start):
                 self._initialize(message.initializer)
@@ -100,15 +100,24 @@ class Pipeline:
             self._transfers.free_caches()
             self._launcher.slabs.free()
 
-        alone = not flights and (kind == Kind.PLAIN or sum(len(run[0]) for run in work.runs) == 1)
+        first, *others = work.runs
+        alone = not flights and (kind == Kind.PLAIN or (len(first[0]) == 1 and not others))
         page[CHUNK], page[ROW], page[PHASE] = work.chunk, 0 if alone else -1, Phase.UNPICKLE
         page[STEP] += 1
         pin, residents = kind != Kind.PLAIN, self.residents
-        inputs, writer = residents.memory(work.inputs, pin), residents.writer(work.results, pin)
-        flight = Flight(work, inputs, writer, Timesheet(self._device.sampler))
-        flights.append(flight)
-        if self._prepare(flight, task):
-            self._run(flight, task, pin)
+        lone, self._launcher.lone, times = (
+            self._launcher.lone,
+            None,
+            Timesheet(self._device.sampler),
+        )
+        if lone and lone.runs is work.runs:
+            flights.append(flight := Flight(work, lone.inputs, lone.writer, times))
+            self._launcher.repeat(flight, lone)
+        else:
+            inputs, writer = residents.memory(work.inputs, pin), residents.writer(work.results, pin)
+            flights.append(flight := Flight(work, inputs, writer, times))
+            if self._prepare(flight, task):
+                self._run(flight, task, pin)
         if len(flights) > 1 or flight.limit > 1:
             page[ROW] = -1
         page[PHASE] = Phase.WAIT

@@ -16,7 +16,7 @@ import pyopencl as cl
 from gpupool.transport.messages import Span
 
 _QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
-_SECONDS_BETWEEN_SAMPLES = 0.005
+_SECONDS_BETWEEN_SAMPLES = 0.02
 
 
 class Sampler:
