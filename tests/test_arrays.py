@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import mmap
 import pickle
 import sys
@@ -211,6 +212,27 @@ def test_both_sides_of_every_row_count(pool, kind, size):
     arrays = list(noise((max(counts) + 1, size), "u1"))
     for count in sorted(count + step for count in counts for step in (-1, 0, 1)):
         assert_all_same(pool.map(identity(kind), arrays[:count]), arrays[:count])
+
+
+@pytest.mark.parametrize("dtype", ["?", ">i2", "f4", "c8", "M8[s]", "u1,S3", "c16"])
+@pytest.mark.parametrize("shape", [(1024, 1100), (5003, 229), (9, 130, 1000), (1, 2, 600_000)])
+def test_a_large_array_changes_order_bit_for_bit(dtype, shape):
+    size = np.dtype(dtype).itemsize
+    array = noise((*shape[:-1], shape[-1] * size), "u1").view(dtype)
+    sources = [array, array.copy("F"), array.copy("F")[::-1, ::-1], np.moveaxis(array, 0, -1)]
+    for source, order in itertools.product(sources, "CF"):
+        destination = np.zeros(source.shape, dtype, order)
+        copying.copy_all([(destination, source)])
+        assert destination.tobytes() == source.tobytes()
+
+
+@pytest.mark.parametrize("code", ["u1", "M8[s]", "u1,f4"])
+def test_a_snapshot_of_middling_size(pool, code):
+    for nbytes in (100 << 10, 200 << 10, 300 << 10):
+        x = noise(nbytes // 40 * 40, "u1").view(code).reshape(5, -1)
+        expected, future = x.tobytes(), pool.submit(np.copy, x)
+        x[...] = np.zeros((), code)
+        assert future.result().tobytes() == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)

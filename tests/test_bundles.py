@@ -223,6 +223,9 @@ def test_many_threads_copy_any_mixture_of_arrays(monkeypatch, refused):
         copies = [(np.zeros(source.shape, np.int64), source) for source in sources]
         threads.copy_all(copies)
         assert all(np.array_equal(*copy) for copy in copies)
+    records = np.ones((3, 1000), "i4,i4")
+    threads.copy_all([(row[["f0"]], np.zeros_like(row)[["f0"]]) for row in records])
+    assert not records["f0"].any() and records["f1"].all()
     threads.close(10)
 
 

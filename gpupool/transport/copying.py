@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeAlias, TypeVar
 
+import numpy as np
+
 from gpupool import linux
 from gpupool.transport.segments import Array, Mapping
 
@@ -19,12 +21,41 @@ T = TypeVar("T")
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
 
 _PIECE, _TOUCHED_PIECE = 4 << 20, 32 << 20
+_CACHED = 1 << 20  # a smaller array stays in the cache in whatever order it is read
+_LINE, _SET_SPACING, _CACHED_LINES = 64, 512, 4096
+_STRIP = 32  # elements
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _CROWD = 4  # more threads than this wait longer for the GIL than a copy of 1 MiB takes
 
 
 def copy_all(copies: Copies) -> None:
     for destination, source in copies:
-        destination[...] = source
+        if destination.nbytes < _CACHED or not _copy_across(destination, source):
+            destination[...] = source
+
+
+def _copy_across(to: Array, source: Array) -> bool:
+    """From one order to the other, in strips. NumPy would fetch a cache line for each element."""
+    if to.ndim < 2 or to.itemsize not in _WORDS or not _have_the_same_bits(to, source):
+        return False
+    if abs(to.strides[0]) < abs(to.strides[-1]):
+        to, source = to.T, source.T
+    length, step = to.shape[-1], abs(source.strides[-1])
+    *outer, inner = sorted(range(to.ndim - 1), key=lambda axis: -abs(source.strides[axis]))
+    # The lines read for one row last until the next, unless they are many or share a cache set.
+    evicted = length > _CACHED_LINES or step % _SET_SPACING == 0 or inner < to.ndim - 2
+    if not evicted or length < 4 * _STRIP or step <= max(abs(source.strides[inner]), _LINE):
+        return False
+    to, source = (x.transpose(*outer, inner, -1) for x in (to, source))
+    body = length - length % _STRIP
+    # A ufunc, unlike an assignment, can be told to take the axes in the order given.
+    strips = [
+        x[..., :body].view(_WORDS[x.itemsize]).reshape(*x.shape[:-1], -1, _STRIP).swapaxes(-2, -3)
+        for x in (source, to)
+    ]
+    np.positive(*strips, order="C")
+    to[..., body:] = source[..., body:]
+    return True
 
 
 def _copy_at_once(copies: Copies) -> None:
@@ -39,8 +70,13 @@ def _copy_at_once(copies: Copies) -> None:
 
 def _is_bytewise(copy: tuple[Array, Array]) -> bool:
     to, source = copy
-    alike = to.dtype == source.dtype and to.shape == source.shape and not to.dtype.hasobject
-    return alike and to.flags.c_contiguous and source.flags.c_contiguous
+    return _have_the_same_bits(to, source) and to.flags.c_contiguous and source.flags.c_contiguous
+
+
+def _have_the_same_bits(to: Array, source: Array) -> bool:
+    # The gaps in a record may hold other fields, which a view of some leaves out.
+    plain = type(source) is np.ndarray and not (to.dtype.hasobject or to.dtype.names)
+    return plain and to.dtype == source.dtype and to.shape == source.shape
 
 
 def start_thread(thread: threading.Thread) -> None:
