@@ -57,6 +57,8 @@ class Stepper:
         self.queue = lane.queue if lane else gpupool.current().queue
         self.spin = lane.spin if lane else _program().spin
         self.rounds = rounds
+        # In NVIDIA's own groups, `spin` is 5% slower once any other program has run in the context.
+        self.group = (512,) if self.queue.device.vendor.startswith("NVIDIA") else None
         self.spin.set_scalar_arg_dtypes([None, None, np.uint32])
 
     def load(self, x):
@@ -64,7 +66,7 @@ class Stepper:
 
     def step(self):
         state = self.state
-        self.spin(self.queue, state.shape, None, state.data, state.data, self.rounds)
+        self.spin(self.queue, state.shape, self.group, state.data, state.data, self.rounds)
 
     def read(self):
         return self.state.get()

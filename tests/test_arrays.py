@@ -215,7 +215,7 @@ def test_both_sides_of_every_row_count(pool, kind, size):
 
 
 @pytest.mark.parametrize("dtype", ["?", ">i2", "f4", "c8", "M8[s]", "u1,S3", "c16"])
-@pytest.mark.parametrize("shape", [(1024, 1100), (5003, 229), (9, 130, 1000), (1, 2, 600_000)])
+@pytest.mark.parametrize("shape", [(1024, 2100), (5003, 429), (17, 130, 1000), (1, 2, 1 << 20)])
 def test_a_large_array_changes_order_bit_for_bit(dtype, shape):
     size = np.dtype(dtype).itemsize
     array = noise((*shape[:-1], shape[-1] * size), "u1").view(dtype)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Copies: TypeAlias = Sequence[tuple[Array, Array]]  # (destination, source)
 
 _PIECE, _TOUCHED_PIECE = 4 << 20, 32 << 20
-_CACHED = 1 << 20  # a smaller array stays in the cache in whatever order it is read
+_CACHED = 2 << 20  # a smaller array stays in the cache in whatever order it is read
 _LINE, _SET_SPACING, _CACHED_LINES = 64, 512, 4096
 _STRIP = 32  # elements
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
