@@ -129,6 +129,13 @@ def test_changed_globals_closures_and_captured_arrays_are_seen(pool, monkeypatch
     assert_same(pool.map(formula, [X]), [10 * X + 7])
 
 
+def test_constants_that_only_compare_equal_are_told_apart(pool):
+    x = np.arange(-2, 3, dtype=np.int32)
+    for gain in [1, 1.0, True, np.float32(1), 0.0, -0.0, 2, 1] * 2:
+        formula = gpupool.fuse(lambda x, by, gain=gain: np.copysign(x * (by + gain), gain * x))
+        assert_same([pool.submit(formula, x, 1).result()], [formula(x, 1)])
+
+
 def test_scalars_and_names_stay_out_of_the_source():
     def scaled(gain):
         return lambda kernel, float: gain * kernel**gain + float

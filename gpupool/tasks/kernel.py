@@ -70,6 +70,10 @@ class Kernel:
     def _include_folders(self) -> list[Path]:
         return [Path(self.path).parent, *separate_includes(self.options)[0]]
 
+    def _settings(self) -> dict[str, Any] | None:
+        """All of it that may change between calls, if that is known."""
+        return vars(self) if type(self) is Kernel else None
+
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """In the worker: the kernel's arguments for one call. It reads no array's content."""
         return Call(args, kwargs, self.shape, self.grid)

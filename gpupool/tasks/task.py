@@ -114,7 +114,7 @@ def _kind_of(function: Any) -> Kind:
 def _pickled(function: Any) -> tuple[Parcel, bytes]:
     """The function's parcel, and its fingerprint."""
     # Pickling takes longer than a small launch, and a kernel's settings seldom change.
-    settings = vars(function) if type(function) is Kernel else None
+    settings = function._settings() if isinstance(function, Kernel) else None
     if settings and (known := _kernels.get(function)) and known[0] == settings:
         return known[1]
     with explained(f"the function {name_of(function)}"):

@@ -1,11 +1,13 @@
 """What a trace records: nodes for the device and steps for the host."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpupool.tasks.fuse.dtypes import DType
 from gpupool.tasks.fuse.host import HostProgram
 from gpupool.tasks.fuse.shapes import Axes, Shape
+from gpupool.transport.parcels import SCALARS, exactly
 
 ARRAY_INPUT, SCALAR_INPUT = "array", "scalar"
 
@@ -39,6 +41,15 @@ class Graph:
     captured: dict[tuple[Shape, DType, bytes], int] = field(default_factory=dict)
     # The formula looked at a shape, or at a scalar argument's value.
     depends_on_values: bool = False
+
+    def key(self) -> Hashable:
+        """Equal for graphs that make the same kernel. None if a constant is more than a number."""
+        host = self.host
+        if not SCALARS.issuperset(map(type, host.constants)):
+            return None
+        slots = (self.input_slots.items(), self.output_slots, host.arguments.items(), host.arrays)
+        steps = (map(exactly, host.constants), host.before_kernel, host.after_kernel)
+        return tuple(map(tuple, (self.nodes, *slots, *steps)))
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)

@@ -48,6 +48,9 @@ class FusedKernel(Kernel):
             for k, output in enumerate(outputs)
         }
 
+    def _settings(self) -> dict[str, Any] | None:
+        return {"label": self.label}
+
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         slots = self._host.start(args, kwargs)
         values = {name: slots[slot] for name, slot in self._inputs.items()}

@@ -47,7 +47,16 @@ class Fused(Template, Generic[P, R]):
             raise TypeError(f"{name}: {error}").with_traceback(error.__traceback__) from None
         if graph.depends_on_values:
             self._key = _value_key
-        return FusedKernel(name, graph, result)
+        kept = _place_for(name, key, result) if (key := graph.key()) else []
+        if not kept:
+            kept.append(FusedKernel(name, graph, result))
+        return kept[0]
+
+
+@functools.lru_cache(64)
+def _place_for(*key: Hashable) -> list[Kernel]:
+    """For a recent kernel. Making and pickling it again would take as long as the trace."""
+    return []
 
 
 def _type_key(value: Any) -> tuple[Any, ...]:
