@@ -127,6 +127,18 @@ def test_scalars_that_only_compare_equal_make_another_call(own):
     assert [own.submit(repr, x).result() for x in values] == list(map(repr, values))
 
 
+def test_fields_that_are_renamed_in_place_on_either_side(own):
+    def rename(x):
+        names, x.dtype.names = x.dtype.names, ("spoilt",)
+        return names[0]
+
+    x, names = np.zeros(4, [("a", "f4")]), []
+    for turn in range(200):
+        x.dtype.names = (f"f{turn // 2}",)
+        names.append(own.submit(rename, x).result())
+    assert names == [f"f{turn // 2}" for turn in range(200)]
+
+
 def test_a_repeated_call_is_not_worked_out_again(own):
     def count_bindings():
         from gpupool.tasks.binding import Binding

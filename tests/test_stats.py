@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import time
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import gpupool
 from gpupool.coordinator.record import Busy
+from gpupool_worker import timing
 
 HEAVY = gpupool.Kernel("""
 kernel void heavy(global const float *x, global float *y) {
@@ -66,8 +68,6 @@ def test_an_on_device_functions_transfers_are_not_its_compute(device):
 
 def test_the_transfers_that_were_not_timed_count_too(device):
     def never_again():
-        from gpupool_worker import timing
-
         timing._SECONDS_BETWEEN_SAMPLES = 1e9
 
     with gpupool.Pool([dataclasses.replace(device, kind="gpu")], initializer=never_again) as pool:
@@ -132,3 +132,40 @@ def test_stacks_show_where_each_worker_is(cpu, holds_gil, tmp_path):
         pool.terminate()
     with pytest.raises(gpupool.PoolClosedError):
         pool.stacks()
+
+
+class Event:
+    """Of a timed queue, with its times in milliseconds."""
+
+    def __init__(self, start, end):
+        info = timing.cl.profiling_info
+        self.get_profiling_info = {info.QUEUED: 0, info.START: start * 1e6, info.END: end * 1e6}.get
+
+
+def milliseconds(monkeypatch, sampler, timed=(), untimed=(), answered_early=False):
+    """By lane, of a flight that takes 100 ms."""
+    sheet, clock = timing.Timesheet(sampler), types.SimpleNamespace(monotonic=lambda: 1.0)
+    monkeypatch.setattr(timing, "time", clock)
+    for lane, start, end, nbytes, alone in timed:
+        assert not alone or sheet.samples(lane, nbytes)
+        sheet.add(lane, Event(start, end), Event(start, end), nbytes, alone)
+    assert not any(sheet.samples(*transfer) for transfer in untimed)
+    spans = sheet.take_spans(1.0, 1.05) if answered_early else []
+    clock.monotonic = lambda: 1.1
+    sheet.read_events(1.0)
+    spans += sheet.take_spans(1.05 if answered_early else 1.0, 1.1)
+    return {lane: round(sum(1e3 * (b - a) for x, a, b in spans if x == lane)) for lane, *_ in spans}
+
+
+def test_a_transfer_is_estimated_from_one_of_its_own_size(monkeypatch):
+    timed = [("download", 0, 1, 1 << 16, True), ("download", 1, 11, 1 << 24, True)]
+    times = milliseconds(monkeypatch, timing.Sampler(False), timed, [("download", 1 << 24)] * 2)
+    assert times == {"download": 31, "compute": 69}
+
+
+@pytest.mark.parametrize("answered_early", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_only_transfers_in_turn_are_taken_from_compute(monkeypatch, traced, answered_early):
+    timed = [("upload", 0, 10, 1 << 24, True), ("upload", 10, 60, 1 << 24, False)]
+    times = milliseconds(monkeypatch, timing.Sampler(traced), timed, (), answered_early)
+    assert times == {"upload": 60, "compute": 90}

@@ -85,9 +85,9 @@ class Heap:
     def copy(self, array: Array, threads: Threads) -> Array:
         """A snapshot, which may be read-only."""
         keeps_gil = array.nbytes <= _BRIEF_COPY and array.flags.c_contiguous
-        if array.nbytes < _SMALLEST_SNAPSHOT and keeps_gil:
-            return np.ndarray(array.shape, array.dtype, array.tobytes())
         if array.nbytes < _SMALLEST_SNAPSHOT:
+            if keeps_gil:
+                return np.ndarray(array.shape, array.dtype, array.tobytes())
             return array.copy()
         result = self.empty(array.shape, array.dtype, _SMALLEST_SNAPSHOT)
         if keeps_gil:

@@ -175,6 +175,8 @@ class Lease:
 
 def _look(leaf: Any) -> object:
     """What a message says of it, besides its parcel's form."""
-    if type(leaf) is np.ndarray:
-        return leaf.shape
-    return leaf.__reduce__() if type(leaf) is Ref else exactly(leaf)
+    if type(leaf) is not np.ndarray and type(leaf) is not Ref:
+        return exactly(leaf)
+    if leaf.dtype.names or leaf.dtype.metadata:  # either side can change such a dtype in place
+        return object()
+    return leaf.__reduce__() if type(leaf) is Ref else leaf.shape

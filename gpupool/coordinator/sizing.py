@@ -12,7 +12,7 @@ from gpupool.coordinator.pace import ROW_WEIGHT, Pace
 from gpupool.coordinator.worker import Worker
 from gpupool.transport.tables import SMALL
 
-CHUNK_ROWS = 512
+CHUNK_ROWS = 512  # with a gap after each, as many arrays as `pwritev` takes
 CHUNK_REACH = 64 << 20
 CHUNK_SECONDS = 0.02
 FIRST_ROOM = 32 << 20  # for the results of a task not seen before

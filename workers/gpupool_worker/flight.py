@@ -138,9 +138,10 @@ class Flight:
             parcel = _NO_RESULT
         return self.writer.write([parcel], _RESULT_ALIGN, copy_all)[0]
 
-    def release(self) -> weakref.ref[Array] | None:
+    def release(self) -> weakref.ref[Array]:
         """Let go of the driver's objects. Gives a reference that lives if a task kept an input."""
         self.times.read_events(self._began)
-        inputs, self.inputs = None if self.inputs is None else weakref.ref(self.inputs), None
+        assert self.inputs is not None
+        inputs, self.inputs = weakref.ref(self.inputs), None
         self.keep, self.last_events, self.previous_row = [], {}, []
         return inputs

@@ -68,7 +68,8 @@ class Flights(deque[Flight]):
                 flight.limit, flight.starved = position, True
                 return
         if device.queue_seen or not plain:  # what it queued may still be using its arguments
-            flight.track(device.untimed, cl.enqueue_marker(device.untimed))
+            for queue in (device.timed, device.untimed):
+                flight.track(queue, cl.enqueue_marker(queue))
         flight.add_error(position, error)
         error.with_traceback(None)  # its frames hold the row's arguments
 
@@ -89,7 +90,7 @@ class Flights(deque[Flight]):
             for chunk in [chunk for chunk, ref in self._kept.items() if ref() is None]:
                 del self._kept[chunk]
                 self._mail.send(Freed(chunk))
-        if kept := inputs is not None and inputs() is not None:
+        if kept := inputs() is not None:
             self._kept[flight.work.chunk] = inputs
         self.answer(flight, kept)
         self._transfers.trim()

@@ -89,15 +89,15 @@ class Launcher:
                 part = slice(start, start + SLAB_ROWS)
                 self._launch_slab(flight, prepared, each[part], [c[part] for c in arguments])
 
-    def repeat(self, flight: Flight, lone: Lone) -> None:
-        flight.begun = 1
+    def launch_lone(self, flight: Flight, lone: Lone) -> None:
+        flight.begun, self.lone = 1, lone
         try:
             self._launch(flight, lone.prepared, lone.launch, lone.places)
         except Exception as error:
             self._flights.fail(flight, 0, error)
         else:
             flight.add_entries(lone.entries)
-        flight.inputs, self.lone = None, lone  # it is no task that keeps them
+        flight.inputs = lone.inputs.view()  # which no one keeps: `lone` is not a task
 
     def _stack(
         self, flight: Flight, prepared: Prepared, launches: list[Launch], columns: list[Column]
@@ -167,7 +167,7 @@ class Launcher:
         entries = prepared.entries([launch], stacks, position)
         if flight.work.express and flight.inputs is not None and self._repeats(flight, launch):
             known = (flight.work.runs, flight.inputs, flight.writer, prepared, launch)
-            self.repeat(flight, Lone(*known, places, entries))
+            self.launch_lone(flight, Lone(*known, places, entries))
         else:
             self._launch(flight, prepared, launch, places)
             flight.add_entries(entries)

@@ -105,15 +105,12 @@ class Pipeline:
         page[CHUNK], page[ROW], page[PHASE] = work.chunk, 0 if alone else -1, Phase.UNPICKLE
         page[STEP] += 1
         pin, residents = kind != Kind.PLAIN, self.residents
-        lone, self._launcher.lone, times = (
-            self._launcher.lone,
-            None,
-            Timesheet(self._device.sampler),
-        )
+        lone, times = self._launcher.lone, Timesheet(self._device.sampler)
         if lone and lone.runs is work.runs:
             flights.append(flight := Flight(work, lone.inputs, lone.writer, times))
-            self._launcher.repeat(flight, lone)
+            self._launcher.launch_lone(flight, lone)
         else:
+            self._launcher.lone = None
             inputs, writer = residents.memory(work.inputs, pin), residents.writer(work.results, pin)
             flights.append(flight := Flight(work, inputs, writer, times))
             if self._prepare(flight, task):

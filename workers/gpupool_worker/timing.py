@@ -8,8 +8,9 @@ the flight's time counts as computing.
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 
@@ -18,38 +19,42 @@ from gpupool.transport.messages import Span
 _QUEUED, _START, _END = cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END
 _SECONDS_BETWEEN_SAMPLES = 0.02
 
+_Class: TypeAlias = tuple[str, int]  # of transfers: their lane, and the bit length of their size
+
 
 class Sampler:
     """Picks the untimed queue's transfers that are timed. A trace needs them all."""
 
     def __init__(self, traced: bool) -> None:
         self.traced = traced
-        self.seconds_per_byte = {"upload": 0.0, "download": 0.0}
-        self._due = self.seconds_per_byte.copy()
+        self.seconds_per_byte: dict[_Class, float] = {}
+        self._due: dict[_Class, float] = {}
 
-    def picks(self, lane: str) -> bool:
-        if picked := (now := time.monotonic()) >= self._due[lane]:
-            self._due[lane] = 0 if self.traced else now + _SECONDS_BETWEEN_SAMPLES
+    def picks(self, like: _Class) -> bool:
+        if picked := (now := time.monotonic()) >= self._due.get(like, 0):
+            self._due[like] = 0 if self.traced else now + _SECONDS_BETWEEN_SAMPLES
         return picked
 
 
 class Timesheet:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._timed: list[tuple[str, Any, Any, int]] = []
+        self._timed: list[tuple[str, Any, Any, int, bool]] = []
         self._queued = 0.0  # when the first of them was, by the host's clock
-        self._untimed: dict[str, int] = {}  # bytes, by lane
+        self._untimed: dict[_Class, int] = {}  # bytes
         self._spans: list[Span] = []
+        self._pauses: list[Span] = []  # those during which no kernel can have run
+        self._unreported = math.inf  # since when
 
-    def add(self, lane: str, first: Any, last: Any, nbytes: int = 0) -> None:
+    def add(self, lane: str, first: Any, last: Any, nbytes: int = 0, alone: bool = False) -> None:
         """The commands from one event of a timed queue to another."""
         self._queued = self._queued or time.monotonic()
-        self._timed.append((lane, first, last, nbytes))
+        self._timed.append((lane, first, last, nbytes, alone))
 
     def samples(self, lane: str, nbytes: int) -> bool:
         """Whether to time a transfer of the untimed queue. If not, its time is estimated."""
-        if not (picked := self._sampler.picks(lane)):
-            self._untimed[lane] = self._untimed.get(lane, 0) + nbytes
+        if not (picked := self._sampler.picks(like := (lane, nbytes.bit_length()))):
+            self._untimed[like] = self._untimed.get(like, 0) + nbytes
         return picked
 
     def read_events(self, began: float) -> None:
@@ -58,30 +63,39 @@ class Timesheet:
         if not timed:
             return
         with contextlib.suppress(cl.Error):  # an event that failed has no times
-            now = time.monotonic()
+            now, rates = time.monotonic(), self._sampler.seconds_per_byte
             zero = self._queued - timed[0][2].get_profiling_info(_QUEUED) * 1e-9
-            for lane, first, last, nbytes in timed:
+            for lane, first, last, nbytes, alone in timed:
                 start, end = first.get_profiling_info(_START), last.get_profiling_info(_END)
                 if nbytes and start < end:
-                    self._sampler.seconds_per_byte[lane] = (end - start) * 1e-9 / nbytes
+                    rates[lane, nbytes.bit_length()] = (end - start) * 1e-9 / nbytes
                 start, end = max(zero + start * 1e-9, began), min(zero + end * 1e-9, now)
                 if start < end:  # drivers give some commands, such as markers, wild times
                     self._spans.append((lane, start, end))
+                    self._pauses += self._spans[-1:] * alone
 
     def take_spans(self, since: float, now: float) -> list[Span]:
-        if not (self._spans or self._untimed):
+        """Those of the rows being answered. None until the events have been read."""
+        since = min(since, self._unreported)
+        if self._timed:
+            self._unreported = since
+            return []
+        spans = self._spans
+        if not (spans or self._untimed):
             return [("compute", since, now)]
-        spans, self._spans = self._spans, []
         if all(lane != "compute" for lane, _, _ in spans):
-            spans += _gaps(spans, since, now)
-        if self._sampler.traced:
-            return spans
-        lanes = _closed_up(spans)
+            spans += _gaps(self._pauses, since, now)
+        return spans if self._sampler.traced else self._with_estimates(_closed_up(spans), now)
+
+    def _with_estimates(self, lanes: dict[str, tuple[float, float]], now: float) -> list[Span]:
+        """Move the untimed transfers' time from computing to their own lanes."""
         while self._untimed:
-            lane, nbytes = self._untimed.popitem()
-            (start, end), (first, last) = lanes.get("compute", (0, 0)), lanes.get(lane, (0, 0))
-            seconds = min(nbytes * self._sampler.seconds_per_byte[lane], end - start)
-            lanes |= {"compute": (start + seconds, end), lane: (now - last + first - seconds, now)}
+            like, nbytes = self._untimed.popitem()
+            start, end = lanes.get("compute", (now, now))
+            seconds = min(nbytes * self._sampler.seconds_per_byte.get(like, 0), end - start)
+            lanes["compute"] = (start + seconds, end)
+            start, end = lanes.get(like[0], (now, now))
+            lanes[like[0]] = (now - (end - start) - seconds, now)
         return [(lane, *times) for lane, times in lanes.items()]
 
 

@@ -247,7 +247,9 @@ class Transfers:
             return flight.track(queue, cl.enqueue_barrier(queue, [event]))
         event = flight.track(queue, enqueue(queue, buffer, host, offset, waits, False))
         if not (untimed or flight.work.express):
-            flight.times.add(lane, event, event, nbytes)
+            # A later row's upload goes beside the kernels of the row before.
+            alone = queue is device.timed or flight.begun <= 1
+            flight.times.add(lane, event, event, nbytes, alone)
         return event
 
     def _can_wrap(self, host: Array) -> bool:
