@@ -228,25 +228,24 @@ class Transfers:
         offset: int,
         waits: list[Any] | None,
     ) -> Any:
-        """Queue a transfer, and give its last event. A driver refuses to copy nothing."""
-        enqueue, nbytes, device = _write if lane == "upload" else _read, host.nbytes, self._device
-        if nbytes < SMALL:
-            return nbytes and flight.track(
-                queue, enqueue(queue, buffer, host, offset, waits, False)
-            )
-        if (body := self._body(nbytes)) < nbytes:
+        """Queue a transfer, and give its last event."""
+        nbytes, device = host.nbytes, self._device
+        if not nbytes:  # which a driver refuses
+            return None
+        if nbytes >= SMALL and (body := self._body(nbytes)) < nbytes:
             data = host.reshape(-1).view(np.uint8)
             self._move(flight, lane, queue, buffer, data[:body], offset, waits)
             return self._move(flight, lane, queue, buffer, data[body:], offset + body, waits)
-        untimed = queue is device.untimed
-        if untimed and not flight.work.express and flight.times.samples(lane, nbytes):
+        counts = nbytes >= SMALL and not flight.work.express
+        if counts and queue is device.untimed and flight.times.samples(lane, nbytes):
             turn = cl.enqueue_marker(queue, waits)
             queue.flush()
             event = self._move(flight, lane, device.timed, buffer, host, offset, [turn])
             device.timed.flush()
             return flight.track(queue, cl.enqueue_barrier(queue, [event]))
+        enqueue = _write if lane == "upload" else _read
         event = flight.track(queue, enqueue(queue, buffer, host, offset, waits, False))
-        if not (untimed or flight.work.express):
+        if counts and queue is not device.untimed:
             # A later row's upload goes beside the kernels of the row before.
             alone = queue is device.timed or flight.begun <= 1
             flight.times.add(lane, event, event, nbytes, alone)
