@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import select
@@ -47,8 +48,9 @@ def survey(timeout: float, drivers: list[str] | None = None) -> Iterator[Survey]
         for driver in find_drivers() if drivers is None else drivers:
             found.children[driver] = Child(driver, os.environ)
         offers = _collect(found, timeout)
-        # One library may be installed under two names.
-        distinct = {dataclasses.replace(d, driver=""): d for d in reversed(offers)}.values()
+        # One library may be installed under two names, and read the memory at two moments.
+        anonymous = functools.partial(dataclasses.replace, driver="", memory=0, max_allocation=0)
+        distinct = {anonymous(device): device for device in reversed(offers)}.values()
         ordered = sorted(distinct, key=lambda d: (d.simulator, d.kind != "gpu", offers.index(d)))
         found.devices = [dataclasses.replace(d, index=i) for i, d in enumerate(ordered)]
         yield found

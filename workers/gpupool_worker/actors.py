@@ -65,7 +65,7 @@ def method(device: Device, task: Task, name: str) -> tuple[Callable[..., Any], b
 
 def _fixtures(device: Device, task: Task) -> list[object]:
     """What every worker has one of. A checkpoint holds only its position in this list."""
-    parts = [device.untimed, device.context, device.allocator, device.handle]
+    parts = [device.compute, device.context, device.allocator, device.handle]
     return [task.function, device, device.device, device.address, device.state, *parts]
 
 
@@ -90,12 +90,12 @@ class _StatePickler(Pickler):
         parcel = self.parcel(instance)
         # Only now has every queue and event in the state been waited for.
         for content, buffer in self._downloads:
-            cl.enqueue_copy(self._device.untimed, content, buffer)
+            cl.enqueue_copy(self._device.compute, content, buffer)
         return parcel.skeleton, *parcel.leaves
 
     def persistent_id(self, obj: object) -> int | None:
         if type(obj) in (cl.Context, cl.CommandQueue, cl.Device):  # pyopencl wraps them afresh
-            ours = (self._device.context, self._device.untimed, self._device.handle)
+            ours = (self._device.context, self._device.compute, self._device.handle)
             obj = next((each for each in ours if type(each) is type(obj) and each == obj), obj)
         return self._positions.get(id(obj))
 

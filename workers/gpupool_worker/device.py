@@ -62,7 +62,8 @@ class Device:
         # Code written for one process then shares the worker's context, and makes none per task.
         vars(cl)["create_some_context"] = lambda *args, **kwargs: self.context
         self.timed = self.new_queue()  # for a Kernel's launches, unless they are small
-        self.untimed = cl.CommandQueue(self.context)  # for those, and the tasks' own
+        self.untimed = cl.CommandQueue(self.context)
+        self.compute = self.timed if self.in_place else self.untimed  # the tasks' own
         self.allocator = self.new_pool()
         self.options = tuple(setup.build_options)
         self._options = (*include(_INCLUDE), *quirks.build_options(self.device), *self.options)
@@ -80,7 +81,7 @@ class Device:
     @property
     def queue(self) -> Any:
         self.queue_seen = True
-        return self.untimed
+        return self.compute
 
     def new_queue(self) -> Any:
         timed = cl.command_queue_properties.PROFILING_ENABLE
@@ -125,8 +126,8 @@ class Device:
         with self.phase(Phase.WAIT), contextlib.suppress(cl.Error):
             self._test_kernel.set_arg(0, self._test_buffer)
             self._test_kernel.set_arg(1, np.int32(self._test_value))
-            cl.enqueue_nd_range_kernel(self.untimed, self._test_kernel, (1,), None)
-            cl.enqueue_copy(self.untimed, echoed, self._test_buffer)
+            cl.enqueue_nd_range_kernel(self.compute, self._test_kernel, (1,), None)
+            cl.enqueue_copy(self.compute, echoed, self._test_buffer)
         return bool(echoed[0] == self._test_value)
 
     @contextlib.contextmanager

@@ -102,10 +102,10 @@ class DeviceArrays:
                 transfers.overlaps and _WORTH_OVERLAPPING <= nbytes <= _OVERLAPPED_BYTES
             ):
                 waits: list[Any] = []
-                source = transfers.upload(flight, device.untimed, host, waits)
-                transfers.duplicate(flight, device.untimed, source, data, nbytes, waits)
+                source = transfers.upload(flight, device.compute, host, waits)
+                transfers.duplicate(flight, device.compute, source, data, nbytes, waits)
             else:
-                transfers.write(flight, device.untimed, data, host)
+                transfers.write(flight, device.compute, data, host)
         # pyopencl's own shortcut. Checking the shape would take longer than the upload.
         return kind(
             None,
@@ -117,7 +117,7 @@ class DeviceArrays:
             _fast=True,
             _size=host.size,
             _context=device.context,
-            _queue=device.untimed,
+            _queue=device.compute,
         )
 
     def store(self, flight: Flight, block: Block, value: Any, residents: Residents) -> Any:
@@ -159,7 +159,7 @@ class DeviceArrays:
             flight.add(parcel)
 
     def fetch(self, flight: Flight, copies: Sequence[tuple[Array, Any]]) -> None:
-        queue = self._device.untimed
+        queue = self._device.compute
         for host, source in copies:
             if not isinstance(source, DeviceArray):
                 host[...] = source

@@ -49,7 +49,7 @@ class Functions:
                 columns[position] = column.arrays()
         call = self._call_plain if kind == Kind.PLAIN else self._call_overlapped
         flights, blocks, add = self._flights, flight.work.blocks, self._arrays.add_result
-        queue, self._unmarked = device.untimed, False
+        queue, self._unmarked = device.compute, False
         device.block = block = None
         for skeleton, leaves in zip(skeletons, rows_of(columns, len(skeletons)), strict=True):
             position = flight.begun
@@ -129,7 +129,7 @@ class Functions:
         try:
             value = function(*args, **kwargs)
             if drain and self._device.queue_seen:
-                self._device.untimed.finish()
+                self._device.compute.finish()
             return value
         finally:
             self._flights.lock.acquire()
@@ -137,7 +137,7 @@ class Functions:
     def _stay_one_ahead(self, flight: Flight, position: int) -> None:
         """The device then never idles, and yet each row's running time is its own."""
         previous, flight.previous_row = flight.previous_row, list(flight.last_events.values())
-        self._device.untimed.flush()
+        self._device.compute.flush()
         if flight.settled < position:
             self._flights.wait(flight, previous)
             self._flights.settle(flight, 0)  # the earlier flights are complete too

@@ -179,6 +179,6 @@ class _Prober:
         facts = np.zeros(len(expressions), np.int64)
         buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, facts.nbytes)
         probe.set_arg(0, buffer)
-        cl.enqueue_nd_range_kernel(device.untimed, probe, (1,), None)
-        cl.enqueue_copy(device.untimed, facts, buffer)
+        cl.enqueue_nd_range_kernel(device.compute, probe, (1,), None)
+        cl.enqueue_copy(device.compute, facts, buffer)
         return [int(fact) for fact in facts]

@@ -1,8 +1,8 @@
 """Where a flight's time went: to uploads, to computing or to downloads.
 
-A queue that times its commands doubles NVIDIA's cost for each, so the tasks' queue does not. A few
-of its transfers go by a timed queue instead, the others are taken to be as fast, and the rest of
-the flight's time counts as computing.
+A queue that times its commands doubles NVIDIA's cost for each, so on a GPU the tasks' queue does
+not. A few of its transfers go by a timed queue instead, and the others are taken to be as fast.
+What is left of a function's time counts as computing.
 """
 
 from __future__ import annotations

@@ -237,7 +237,9 @@ class Transfers:
             self._move(flight, lane, queue, buffer, data[:body], offset, waits)
             return self._move(flight, lane, queue, buffer, data[body:], offset + body, waits)
         counts = nbytes >= SMALL and not flight.work.express
-        if counts and queue is device.untimed and flight.times.samples(lane, nbytes):
+        # Behind a barrier for another queue, Intel's CPU runtime would use a core less.
+        may_detour = counts and queue is device.untimed and not device.in_place
+        if may_detour and flight.times.samples(lane, nbytes):
             turn = cl.enqueue_marker(queue, waits)
             queue.flush()
             event = self._move(flight, lane, device.timed, buffer, host, offset, [turn])
