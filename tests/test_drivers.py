@@ -1,5 +1,6 @@
 """A driver that goes wrong while it loads costs only its own devices."""
 
+import dataclasses
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ from conftest import all_devices
 from faulty_driver import FaultyDriver, reports
 
 import gpupool
+from gpupool.devices import discovery
 
 
 @pytest.fixture
@@ -127,3 +129,10 @@ def test_identical_devices_each_get_their_own_back(install, monkeypatch):
         for worker in pool.workers:
             os.kill(worker.pid, signal.SIGKILL)
         assert pool.run_everywhere(position) == [0, 1]
+
+
+def test_one_library_under_two_names_is_listed_once_whatever_memory_each_saw(cpu, monkeypatch):
+    twin = dataclasses.replace(cpu, driver="libother.so", memory=cpu.memory - 4096)
+    monkeypatch.setattr(discovery, "_collect", lambda *args: [cpu, twin])
+    with discovery.survey(1, drivers=[]) as found:
+        assert found.devices == [dataclasses.replace(cpu, index=0)]

@@ -30,7 +30,7 @@ _Launches: TypeAlias = Callable[[Sequence[Skeleton], list[Any]], Iterator[Any]]
 
 
 class Lone(NamedTuple):
-    """A lone call, all worked out. The next is often the same, but for its arrays' content."""
+    """A lone call that has come twice, all worked out. Only its arrays' content changes."""
 
     runs: list[Run]
     inputs: Array
@@ -49,6 +49,7 @@ class Launcher:
         self._residents, self._flights = residents, flights
         self.slabs, self._stacker = Slabs(device, transfers), Stacker(device, transfers)
         self.lone: Lone | None = None
+        self._last_runs: object = None
 
     def prepare(self, task: Task) -> None:
         task.prepared = Prepared(self._device, task.function, self._transfers)
@@ -165,9 +166,11 @@ class Launcher:
         stacks = [flight.writer.reserve(output.dtype, [output.shape], ALIGN) for output in outputs]
         places = [(stack.memory, 0) for stack in stacks]
         entries = prepared.entries([launch], stacks, position)
-        if flight.work.express and flight.inputs is not None and self._repeats(flight, launch):
-            known = (flight.work.runs, flight.inputs, flight.writer, prepared, launch)
-            self.launch_lone(flight, Lone(*known, places, entries))
+        work, last_runs, self._last_runs = flight.work, self._last_runs, flight.work.runs
+        if work.express and work.runs is last_runs and self._repeats(flight, launch):
+            assert flight.inputs is not None
+            lone = Lone(work.runs, flight.inputs, flight.writer, prepared, launch, places, entries)
+            self.launch_lone(flight, lone)
         else:
             self._launch(flight, prepared, launch, places)
             flight.add_entries(entries)
