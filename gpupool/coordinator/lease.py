@@ -85,9 +85,10 @@ class Lease:
             if not (chunk and chunk.estimate < _BRIEF_SECONDS):
                 return False
             chunk.payload = self._cargo
-            work = self._write(chunk, row) + chunk.id.to_bytes(ID_BYTES)
-            if not ID_BYTES < len(work) <= EXPRESS_BYTES:
+            work = self._write(chunk, row)
+            if work is None or len(work) + ID_BYTES > EXPRESS_BYTES:
                 return False
+            work += chunk.id.to_bytes(ID_BYTES)
             self._steps, self._chunk = [], chunk
             self._step(self._send, work, len(work))
             if sent := self._under_way() is not None:
@@ -121,7 +122,7 @@ class Lease:
         chunk = self._under_way()
         return chunk and dataclasses.replace(chunk, rows=[*chunk.rows])  # the holder's stays whole
 
-    def _write(self, chunk: Chunk, row: Row) -> bytes:
+    def _write(self, chunk: Chunk, row: Row) -> bytes | None:
         """Copy a row in, and give its message: none if the worker lacks what it refers to.
 
         A row like the last one has the same message, and goes to the same places.
@@ -132,7 +133,7 @@ class Lease:
         last, work, places = self._last
         if look != last:
             if not (self.link.holds(task.id) and staging.is_attached(chunk, self.link)):
-                return b""
+                return None
             work = staging.write(chunk, [row], [parcel], self._lender.threads, express=True)
             self._last = (look, work, [])
             return work

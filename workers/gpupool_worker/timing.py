@@ -72,10 +72,11 @@ class Timesheet:
                 start, end = max(zero + start * 1e-9, began), min(zero + end * 1e-9, now)
                 if start < end:  # drivers give some commands, such as markers, wild times
                     self._spans.append((lane, start, end))
-                    self._pauses += self._spans[-1:] * alone
+                    if alone:
+                        self._pauses.append((lane, start, end))
 
     def take_spans(self, since: float, now: float) -> list[Span]:
-        """Those of the rows being answered. None until the events have been read."""
+        """Those of the rows being answered: an empty list until the events have been read."""
         since = min(since, self._unreported)
         if self._timed:
             self._unreported = since

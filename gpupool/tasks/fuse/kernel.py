@@ -49,6 +49,7 @@ class FusedKernel(Kernel):
         }
 
     def _settings(self) -> dict[str, Any] | None:
+        """No user holds it, so nothing changes, and one pickle serves every call."""
         return {"label": self.label}
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
